@@ -1,0 +1,145 @@
+"""Divide the machine's cores over all of its GPUs.
+
+The division never depends on who is running, so jobs on different GPUs keep off each other's
+cores without talking to each other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import groupby
+
+from topology.sysfs import Core, within
+
+Share = tuple[Core, ...]
+
+
+def divide(
+    online: Sequence[Core], allowed: frozenset[int], homes: Sequence[int | None]
+) -> tuple[Share, ...]:
+    """One share for each GPU. `homes` holds each GPU's NUMA node, or None if unknown."""
+    if not homes:
+        return ()
+    cores = within(online, allowed)
+    socket_of = _sockets(online)
+    nodes = _settle_homes(online, [home if home in socket_of else None for home in homes])
+    if len(cores) < len(nodes):
+        return _share_cores(cores, nodes, socket_of)
+
+    sockets = [None if node is None else socket_of[node] for node in nodes]
+    kinds = [[core for core in cores if core.efficiency == slow] for slow in (False, True)]
+    quotas = _quotas(kinds, sockets, socket_of)
+    if min(map(sum, zip(*quotas, strict=True))) < max(1, len(cores) // (2 * len(nodes))):
+        quotas = _quotas(kinds, [None] * len(nodes), socket_of)
+
+    shares: list[list[Core]] = [[] for _ in nodes]
+    for kind, quota in zip(kinds, quotas, strict=True):
+        left = list(kind)
+        for node in dict.fromkeys(nodes):
+            takers = [gpu for gpu, home in enumerate(nodes) if home == node]
+            _fill(shares, quota, takers, left, [c for c in left if c.node == node])
+        for socket in dict.fromkeys(sockets):
+            takers = [gpu for gpu, home in enumerate(sockets) if home == socket]
+            _fill(shares, quota, takers, left, [c for c in left if socket_of[c.node] == socket])
+        _fill(shares, quota, range(len(nodes)), left, list(left))
+    return tuple(tuple(sorted(share)) for share in shares)
+
+
+def split(cores: Sequence[Core], parts: int) -> tuple[Share, ...]:
+    """Contiguous, even parts. With fewer cores than parts, whole cores are shared."""
+    if len(cores) < parts:
+        return tuple((cores[part % len(cores)],) for part in range(parts))
+    edges = [-(-len(cores) * part // parts) for part in range(parts + 1)]
+    return tuple(tuple(cores[edges[part] : edges[part + 1]]) for part in range(parts))
+
+
+def _sockets(cores: Sequence[Core]) -> dict[int, int]:
+    """Each node's socket. Sockets that one node spans (NUMA is off) count as one."""
+    merged = {core.socket: core.socket for core in cores}
+    first: dict[int, int] = {}
+    for core in cores:
+        kept, dropped = merged[first.setdefault(core.node, core.socket)], merged[core.socket]
+        if kept != dropped:
+            merged = {key: kept if value == dropped else value for key, value in merged.items()}
+    return {node: merged[socket] for node, socket in first.items()}
+
+
+def _settle_homes(cores: Sequence[Core], homes: list[int | None]) -> list[int | None]:
+    """Give a home to GPUs of unknown locality, where there is a sensible one."""
+    nodes = list(dict.fromkeys(core.node for core in cores))
+    if all(home is None for home in homes):
+        if len(homes) % len(nodes):
+            return homes
+        return [nodes[gpu * len(nodes) // len(homes)] for gpu in range(len(homes))]
+    sizes = {node: sum(core.node == node for core in cores) for node in nodes}
+    for gpu, home in enumerate(homes):
+        if home is None:
+            homes[gpu] = max(nodes, key=lambda node: sizes[node] / (homes.count(node) + 1))
+    return homes
+
+
+def _quotas(
+    kinds: list[list[Core]], sockets: Sequence[int | None], socket_of: dict[int, int]
+) -> list[list[int]]:
+    """How many cores of each kind each GPU gets: of its socket, and of sockets without GPUs."""
+    everyone = range(len(sockets))
+    totals = [0] * len(sockets)
+    quotas = []
+    for kind in kinds:
+        quota = [0] * len(sockets)
+        owners = {s: [gpu for gpu in everyone if sockets[gpu] == s] for s in socket_of.values()}
+        spare_turn = 0
+        for core in sorted(kind, key=lambda core: not owners[socket_of[core.node]]):
+            if own := owners[socket_of[core.node]]:
+                gpu = min(own, key=lambda gpu: (quota[gpu], totals[gpu]))
+            else:
+                if spare_turn % len(sockets) == 0:
+                    poorest_first = sorted(everyone, key=totals.__getitem__)
+                gpu = poorest_first[spare_turn % len(sockets)]
+                spare_turn += 1
+            quota[gpu] += 1
+            totals[gpu] += 1
+        quotas.append(quota)
+    return quotas
+
+
+def _fill(
+    shares: list[list[Core]],
+    quota: list[int],
+    takers: Sequence[int],
+    left: list[Core],
+    pool: list[Core],
+) -> None:
+    """Hand `pool` out evenly as contiguous runs, taking it off `left` and off the quotas."""
+    counts = dict.fromkeys(takers, 0)
+    for _ in pool:
+        hungry = [gpu for gpu in takers if counts[gpu] < quota[gpu]]
+        if not hungry:
+            break
+        counts[min(hungry, key=counts.__getitem__)] += 1
+    start = 0
+    for gpu, count in counts.items():
+        shares[gpu] += pool[start : start + count]
+        quota[gpu] -= count
+        start += count
+    taken = set(pool[:start])
+    left[:] = [core for core in left if core not in taken]
+
+
+def _share_cores(
+    cores: Sequence[Core], nodes: list[int | None], socket_of: dict[int, int]
+) -> tuple[Share, ...]:
+    """Fewer cores than GPUs: one core each, near if possible, and neighbours on different ones."""
+
+    def place(gpu: int) -> tuple[int, int]:
+        node = nodes[gpu]
+        return (0, 0) if node is None else (socket_of[node], node)
+
+    seats = iter(cores[seat * len(cores) // len(nodes)] for seat in range(len(nodes)))
+    shares: dict[int, Share] = {}
+    for _, group in groupby(sorted(range(len(nodes)), key=place), key=place):
+        gpus = list(group)
+        row = [next(seats) for _ in gpus]
+        in_turns = sorted((row[:seat].count(core), core) for seat, core in enumerate(row))
+        shares.update((gpu, (core,)) for gpu, (_, core) in zip(gpus, in_turns, strict=True))
+    return tuple(shares[gpu] for gpu in range(len(nodes)))

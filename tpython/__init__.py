@@ -1,0 +1,1 @@
+"""Run Python on a shared multi-GPU server. These modules are internal."""

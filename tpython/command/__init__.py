@@ -1,0 +1,1 @@
+"""From the words that were typed to the command that runs."""

@@ -1,0 +1,70 @@
+"""Find the job's Python and programs, and learn which torch it has."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+from collections.abc import Callable, Mapping
+
+from tpython.errors import NOT_EXECUTABLE, NOT_FOUND, TpythonError
+
+# Finds torch's version file without importing torch, which takes seconds.
+_FIND_TORCH = (
+    "import importlib.util as u; s = u.find_spec('torch'); "
+    "print('\\ntorch at', s.origin) if s and s.origin else None"
+)
+
+
+def locate(name: str, env: Mapping[str, str], cwd: str) -> str:
+    """The file that `name` would run. Raises with the exit code that a shell would give."""
+    folders = [""] if "/" in name else env.get("PATH", os.defpath).split(":")
+    candidates = [os.path.join(cwd, folder, name) for folder in folders]
+    for path in candidates:
+        if os.access(path, os.X_OK) and os.path.isfile(path):
+            return path
+    if name and any(map(os.path.exists, candidates)):
+        raise TpythonError(f"{name} cannot be run.", "Make it an executable file.", NOT_EXECUTABLE)
+    fix = "Install util-linux, or add --cpu_range none." if name == "taskset" else "Check its name and PATH."
+    raise TpythonError(f"{name or repr(name)} was not found.", fix, NOT_FOUND)
+
+
+def find_python(env: Mapping[str, str], cwd: str) -> str | None:
+    for name in ("python", "python3"):
+        try:
+            locate(name, env, cwd)
+        except TpythonError:
+            continue
+        return name
+    return None
+
+
+def ask_torch(python: str, env: Mapping[str, str], cwd: str) -> Callable[[], tuple[int, int] | None]:
+    """Start asking. The returned function waits for the version, or None if there is no torch."""
+    process = subprocess.Popen(
+        [python, "-c", _FIND_TORCH],
+        executable=locate(python, env, cwd),
+        cwd=cwd,
+        env=env,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+    )
+
+    def answer() -> tuple[int, int] | None:
+        found = re.search(r"^torch at (.+)$", os.fsdecode(process.communicate()[0]), re.MULTILINE)
+        return _version(os.path.join(cwd, os.path.dirname(found[1]))) if found else None
+
+    return answer
+
+
+def _version(package: str) -> tuple[int, int]:
+    for name in ("version.py", "__init__.py"):
+        try:
+            with open(f"{package}/{name}", "rb") as file:
+                found = re.search(rb"""__version__[^=\n]*=\s*["'](\d+)\.(\d+)""", file.read())
+        except OSError:
+            continue
+        if found:
+            return int(found[1]), int(found[2])
+    return (2, 0)  # An unusual build is far more likely new than old.

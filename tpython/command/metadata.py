@@ -1,0 +1,112 @@
+"""Ask a script that declares --write_metas about the run it is going to make."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from tpython import units
+from tpython.command import arguments
+from tpython.command.build import plain_command
+from tpython.command.program import Program
+from tpython.errors import TpythonError
+from tpython.request import Request
+
+_BLOCK = r"__WRITE_META_SEP____START_META__(.*?)__END_META__"
+_WAY_OUT = "Mend the script, or skip the question with --query_metas 0."
+
+
+def side_command(request: Request, program: Program, gpu_count: int, flag: list[str]) -> list[str]:
+    """The job's command as a single process, with `flag` added."""
+    args, _ = arguments.rewrite(request, program, gpu_count, {})
+    at = args.index("--") if "--" in args else len(args)
+    alone = request._replace(ddp=0)
+    return plain_command(alone, program, "", [*args[:at], *flag, *args[at:]])
+
+
+def run_briefly(
+    argv: Sequence[str], cwd: str, env: Mapping[str, str], limit: float
+) -> tuple[int | None, str, str]:
+    """The exit code (None after `limit`), stdout and stderr. Nothing that it started survives."""
+    # Files, since a pipe stays open for as long as any forked helper lives.
+    with open(os.memfd_create("out"), "w+b") as out, open(os.memfd_create("err"), "w+b") as err:
+        process = subprocess.Popen(
+            argv,
+            cwd=cwd,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=out,
+            stderr=err,
+            start_new_session=True,
+        )
+        code = None
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                code = process.wait(limit)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+        out.seek(0)
+        err.seek(0)
+        return code, os.fsdecode(out.read()), os.fsdecode(err.read())
+
+
+def probe(
+    request: Request,
+    program: Program,
+    gpu_count: int,
+    cwd: str,
+    env: Mapping[str, str],
+    limit: float,
+) -> Program:
+    """`program` with the script's answer."""
+    argv = side_command(request, program, gpu_count, ["--write_metas", "1"])
+    code, out, err = run_briefly(argv, cwd, env, limit)
+    asked = f"{request.target} --write_metas 1"
+    if code is None:
+        raise TpythonError(
+            f"{asked} did not finish in {units.show_time(limit)}.",
+            f"{_WAY_OUT} The setting probe_time gives it longer.",
+        )
+    if code:
+        # Its last line names the cause. Anything above would read as a traceback of ours.
+        last = (err.strip() or out.strip() or "it printed nothing").splitlines()[-1][:500]
+        gpus = " If it takes no --gpus, add --forward_gpus 0." if "--gpus" in last else ""
+        raise TpythonError(f"{asked} failed with exit code {code}: {last}", _WAY_OUT + gpus)
+    try:
+        experiment, included = parse(f"{out}\n{err}")
+    except ValueError as error:
+        raise TpythonError(f"{asked} gave no usable metadata: {error}.", _WAY_OUT) from None
+    folder = experiment and os.path.abspath(os.path.join(cwd, os.path.expanduser(experiment)))
+    return program._replace(probes=False, experiment=folder, included=included)
+
+
+def parse(output: str) -> tuple[str, tuple[tuple[str, tuple[str, ...]], ...]]:
+    """The experiment's folder and the arguments to include. Raises ValueError."""
+    blocks = re.findall(_BLOCK, output, re.DOTALL)
+    if not blocks:
+        raise ValueError("it printed no __WRITE_META_SEP____START_META__{...}__END_META__")
+    experiment, included = "", {}
+    for block in blocks:
+        data = json.loads(block)
+        if not isinstance(data, dict):
+            raise ValueError("a block is not a JSON object")
+        experiment, more = data.get("exp_name") or experiment, data.get("include_in_args") or {}
+        if not isinstance(experiment, str) or not isinstance(more, dict) or "\\u0000" in block:
+            raise ValueError("exp_name must be a path, and include_in_args an object")
+        included |= more
+    included.pop("__meta_key__", None)
+    pairs = ((name, _words(value)) for name, value in included.items() if value is not None)
+    return experiment, tuple(pairs)
+
+
+def _words(value: Any) -> tuple[str, ...]:
+    values = value if isinstance(value, list) else [value]
+    return tuple(json.dumps(item) if isinstance(item, (dict, list)) else str(item) for item in values)

@@ -1,0 +1,149 @@
+"""Split a command line into tpython's flags and the job's own words."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+
+from tpython.errors import did_you_mean, usage
+from tpython.flags import FLAGS, GPU_CHOICES, SHORT, Flag, Options, looks_like_gpus
+
+# The only words that are tpython's after the script. This list never grows: each addition would
+# take an argument away from somebody's script.
+AFTER_SCRIPT = frozenset(
+    {
+        "--gpus",
+        "--strip_gpus",
+        "--basic",
+        "--taskset_debug",
+        "--cpu_range",
+        "--new_dir",
+        "--remove_temp_dir",
+        "--query_metas",
+        "--allow_on_slurm",
+        "--try_add_wandb",
+        "--taskset_scripts_dir",
+    }
+)
+_KEEP_FOR_SCRIPT = "To give it to the script, put -- before the script's name."
+
+
+class HelpWantedError(Exception):
+    """-h or --help stood among tpython's own flags."""
+
+
+def split_launch(words: Sequence[str], ddp: int = 0) -> Options:
+    """The fields of a Request that `tpython WORDS` sets. `ddp` is the N of tpython_ddpN."""
+    rest = list(words)
+    options: Options = {"ddp": ddp} if ddp else {}
+    python_flags: list[str] = []
+    sealed = False
+    while rest and "kind" not in options:
+        word = rest.pop(0)
+        if word == "--" and not sealed:
+            sealed = True
+        elif re.fullmatch(r"-[uOB]+|-[WX].+", word):
+            python_flags.append(word)
+        elif word in ("-W", "-X"):
+            python_flags += [word, _value(word, rest, "a value")]
+        elif word.startswith("-m"):
+            options |= {"kind": "module", "target": word[2:] or _value(word, rest, "a module")}
+        elif word.startswith("-") and word != "-" and not sealed:
+            _take_flag(word, rest, options, FLAGS)
+        elif alias := re.fullmatch(r"python3?|python_ddp([1-9]\d{0,2})", word):
+            if alias[1]:
+                _set(options, "ddp", int(alias[1]))
+        else:
+            options |= {"kind": "script", "target": word}
+    if python_flags:
+        options["python_flags"] = tuple(python_flags)
+    options["args"] = tuple(rest) if sealed else _after_script(rest, options)
+    return options
+
+
+def split_verb(
+    words: Sequence[str], known: Mapping[str, Flag], *, stop_at_word: bool = False
+) -> tuple[Options, list[str], list[str]]:
+    """A verb's flags, its bare words, and what follows `--` (or the first bare word)."""
+    rest, bare = list(words), []
+    options: Options = {}
+    while rest and (word := rest.pop(0)) != "--":
+        if word.startswith("-") and word != "-":
+            _take_flag(word, rest, options, known)
+        elif stop_at_word:
+            return options, [], [word, *rest]
+        else:
+            bare.append(word)
+    return options, bare, rest
+
+
+def _after_script(rest: list[str], options: Options) -> tuple[str, ...]:
+    args: list[str] = []
+    while rest and rest[0] != "--":
+        word = rest.pop(0)
+        chosen = any(name in options for name in GPU_CHOICES)
+        if word not in AFTER_SCRIPT or (word == "--gpus" and chosen):
+            args.append(word)
+            continue
+        if word == "--gpus":
+            options["gpus_at"] = len(args)
+        elif word == "--strip_gpus" and "gpus_at" in options:
+            # `train.py --gpus 0 --strip_gpus 6`: the first was the script's own after all.
+            at = options.pop("gpus_at")
+            args[at:at] = ["--gpus", *options.pop("gpus")]
+        _take_flag(word, rest, options, FLAGS, _KEEP_FOR_SCRIPT)
+    return (*args, *rest)
+
+
+def _take_flag(
+    word: str, rest: list[str], options: Options, known: Mapping[str, Flag], hint: str = ""
+) -> None:
+    if word in ("-h", "--help"):
+        raise HelpWantedError
+    spelled, equals, attached = word.partition("=")
+    shorts = SHORT | {"-f": "follow"}
+    name = spelled[2:].replace("-", "_") if spelled.startswith("--") else shorts.get(spelled, "")
+    if not (flag := known.get(name)):
+        longer = [f"--{other}" for other in known if name and other.startswith(name)]
+        guess = did_you_mean(spelled, longer or (f"--{other}" for other in known), 0 if longer else 0.6)
+        own = "The script's own flags go after its name. " if known is FLAGS else ""
+        raise usage(f"unknown flag {spelled}.", f"{guess}{own}See --help.")
+    if equals:
+        values = [attached]
+    elif flag.takes == "nothing":
+        values = ["1"]
+    else:
+        values = [_value(spelled, rest, flag.value, dashes=name == "sbatch")]
+    while flag.takes == "gpus" and rest and looks_like_gpus(rest[0]):
+        values.append(rest.pop(0))
+    parsed = []
+    for value in values:
+        try:
+            parsed.append(flag.parse(value))
+        except ValueError as error:
+            shown = "that" if name == "notify" else repr(value)
+            raise usage(f"{spelled} takes {error}, not {shown}.", hint) from None
+    if flag.takes == "repeated":
+        options[name] = (*options.get(name, ()), *parsed)
+    else:
+        _set(options, name, tuple(parsed) if flag.takes == "gpus" else parsed[0])
+
+
+def _value(flag: str, rest: list[str], what: str, *, dashes: bool = False) -> str:
+    if not rest or (rest[0].startswith("--") and not dashes):
+        raise usage(f"{flag} needs a value.", f"Write it as {flag} {what}.")
+    return rest.pop(0)
+
+
+def _set(options: Options, name: str, value: object) -> None:
+    if name in GPU_CHOICES and (earlier := [other for other in GPU_CHOICES if other in options]):
+        raise usage(
+            f"--{earlier[0]} and --{name} both choose the GPUs.",
+            "Give only one of --gpus, --strip_gpus and --ngpus, once.",
+        )
+    if name == "ddp" and options.get(name, value) != value:
+        raise usage(
+            f"the number of ranks is given twice, as {options[name]} and as {value}.",
+            "Use one of tpython_ddpN, python_ddpN and --ddp N.",
+        )
+    options[name] = value

@@ -1,0 +1,42 @@
+"""The caller's environment: which variables are secret, and which a job around us has set."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+
+Env = dict[str, str]
+
+JOB_ID = "TPYTHON_JOB_ID"
+# Unique to one run, so that its processes can be told from all others after a crash.
+RUN_TAG = "TPYTHON_RUN"
+# The names of the variables that tpython set for the job and the user did not.
+SET_FOR_JOB = "TPYTHON_SET"
+HOOK_FOLDER = "tpython-hook"
+
+
+def is_secret(name: str, value: str) -> bool:
+    words = ("KEY", "TOKEN", "SECRET", "PASSWORD", "PASSWD", "CREDENTIAL", "JWT")
+    upper = name.upper().replace("TOKENIZER", "")
+    if any(word in upper for word in words):
+        return True
+    return "://" in value and bool(re.search(r"://[^/\s@]*:[^/\s@]*@", value))
+
+
+def split_secrets(env: Mapping[str, str]) -> tuple[Env, Env]:
+    """The variables that may be kept, and those that may not."""
+    secret = {name: value for name, value in env.items() if is_secret(name, value)}
+    return {name: value for name, value in env.items() if name not in secret}, secret
+
+
+def of_caller() -> Env:
+    """Our environment, less what tpython added for a job that is now calling it."""
+    env = dict(os.environ)
+    for name in env.pop(SET_FOR_JOB, "").split():
+        env.pop(name, None)
+    if HOOK_FOLDER in env.get("PYTHONPATH", ""):
+        entries = env.pop("PYTHONPATH").split(":")
+        if kept := [entry for entry in entries if os.path.basename(entry) != HOOK_FOLDER]:
+            env["PYTHONPATH"] = ":".join(kept)
+    return env
