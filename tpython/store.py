@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, TypeVar
 
 from tpython.errors import TpythonError
@@ -77,6 +78,15 @@ def damaged(path: str) -> UnreadableError:
     return UnreadableError(f"{path} is damaged.", "It is kept as it is; mend or delete it by hand.")
 
 
+@contextmanager
+def understanding(path: str) -> Iterator[None]:
+    """While a stored file's fields are taken apart, a missing or wrong one means damage."""
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise damaged(path) from None
+
+
 def pack(value: NamedTuple) -> Json:
     """A value's fields, less those at their default. So a stored default may never change."""
     defaults = value._field_defaults
@@ -89,7 +99,7 @@ def pack(value: NamedTuple) -> Json:
 
 def unpack(kind: type[_Value], data: Json, **parts: object) -> _Value:
     """The reverse of `pack`. Fields that a later release added are passed over."""
-    fields = {name: _frozen(field) for name, field in data.items() if name in kind._fields}
+    fields = {name: _frozen(data[name]) for name in data if name in kind._fields}
     return kind(**fields | parts)  # type: ignore[call-overload, no-any-return]
 
 

@@ -13,11 +13,11 @@ def has_flag(args: Sequence[str], flag: str) -> bool:
 
 
 def rewrite(
-    request: Request, program: Program, gpu_count: int, configs: Mapping[str, str]
+    request: Request, program: Program, gpu_count: int, configs: Mapping[int, str]
 ) -> tuple[list[str], list[str]]:
-    """The arguments, and a phrase for each change. `configs` maps arguments to frozen ones."""
-    args = [configs.get(arg, arg) for arg in request.args]
-    changes = [f"{arg} -> {configs[arg]}" for arg in dict.fromkeys(request.args) if arg in configs]
+    """The arguments, and a phrase for each change. `configs` replaces some, by position."""
+    args = [configs.get(at, arg) for at, arg in enumerate(request.args)]
+    changes = [f"{request.args[at]} -> {frozen}" for at, frozen in configs.items()]
 
     if request.gpus_at is not None:
         typed = ["--gpus", *(request.gpus or ())]

@@ -19,7 +19,7 @@ class Code(NamedTuple):
     script: str = ""
     hook: str = ""
     commit: str = ""
-    configs: Mapping[str, str] = {}
+    configs: Mapping[int, str] = {}
 
 
 def build(

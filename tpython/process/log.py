@@ -1,0 +1,126 @@
+"""A job's log: everything that it prints, with each progress bar's redraws collapsed."""
+
+from __future__ import annotations
+
+import os
+import re
+import threading
+from collections.abc import Callable
+
+from tpython.errors import from_os
+
+_LONGEST_LINE = 1 << 16
+_PATIENCE = 0.3  # How long an unfinished line is held back, in case it is drawn over.
+_SNAPSHOT_EVERY = 30.0  # How often a live bar is logged all the same.
+_BAR_LINES = 8  # How many lines above the cursor a live display may span.
+_UP = re.compile(rb"\x1b\[(\d{0,3})[AF]")
+_ERASE = re.compile(rb"\x1b\[[012]?K|\x1b\[\?25[hl]")
+
+
+def open_log(path: str) -> int:
+    try:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o666)
+    except OSError as error:
+        raise from_os(error, f"write the log {path}", "Name another with --log_file.") from None
+    os.set_blocking(fd, True)
+    return fd
+
+
+class Collapser:
+    """Turns one stream into log text. A line that is drawn over is logged in its last form."""
+
+    def __init__(self) -> None:
+        self.rows = [b""]  # What may yet be drawn over.
+        self.row = 0
+        self.returned = False  # The next text replaces the row.
+        self.live = False  # The rows are a display that has been drawn over.
+        self.moves_up = False
+        self.since = self.drawn_at = self.snapshot_at = 0.0
+        self.snapshot = b""
+
+    def feed(self, data: bytes, now: float) -> bytes:
+        if not any(self.rows):
+            self.since = now
+        if b"\0" in data:  # No text, so none of it is a redraw.
+            return self.drain() + data
+        if b"\r" in data:
+            data = data.replace(b"\r\n", b"\n")
+        if self.returned or self.moves_up or b"\r" in data or (b"\x1b" in data and _UP.search(data)):
+            return self._draw(data, now)
+        end = data.rfind(b"\n") + 1
+        if len(self.rows[0]) + len(data) - end > _LONGEST_LINE:
+            end = len(data)
+        if not end:
+            # Text after a bar, with no return before it, is a print and must not be drawn over.
+            self.rows[0] += data
+            self.live = False
+            return b""
+        done = self.rows[0] + data[:end] if self.rows[0] else data[:end]
+        self.rows, self.live, self.since = [data[end:]], False, now
+        return done
+
+    def _draw(self, data: bytes, now: float) -> bytes:
+        for piece in re.split(rb"(\r|\n|\x1b\[\d{0,3}[AF])", _ERASE.sub(b"", data)):
+            if piece == b"\r":
+                self.returned = True
+            elif piece == b"\n":
+                self.row += 1
+                self.returned = self.row < len(self.rows)
+                self.rows += [b""] * (self.row + 1 - len(self.rows))
+            elif up := _UP.fullmatch(piece):
+                self.row = max(0, self.row - int(up[1] or 1))
+                self.returned = self.moves_up = True
+                self.drawn_at = now
+            elif piece:
+                if self.returned:
+                    self.rows[self.row], self.live = b"", True
+                self.rows[self.row] += piece
+                self.returned = False
+        done = self._settle(max(0, self.row - (_BAR_LINES if self.moves_up else 0)))
+        return done + (self.drain() if len(self.rows[self.row]) > _LONGEST_LINE else b"")
+
+    def _settle(self, count: int) -> bytes:
+        done = b"".join(row + b"\n" for row in self.rows[:count])
+        self.rows, self.row = self.rows[count:], self.row - count
+        self.live = self.live and any(self.rows)
+        return done
+
+    def tick(self, now: float) -> bytes:
+        """What has waited long enough."""
+        if not any(self.rows) or now - self.since < _PATIENCE:
+            return b""
+        if self.moves_up and self.row == len(self.rows) - 1 and now - self.drawn_at > 2 * _PATIENCE:
+            self.moves_up = False  # The display has stopped, and lines are being added below it.
+            return self._settle(self.row)
+        if not (self.live or self.moves_up):
+            return self.drain()
+        shown = b"".join(row + b"\n" for row in self.rows if row)
+        if shown == self.snapshot or (self.snapshot and now - self.snapshot_at < _SNAPSHOT_EVERY):
+            return b""
+        self.snapshot, self.snapshot_at = shown, now
+        return shown
+
+    def drain(self) -> bytes:
+        done = b"\n".join(self.rows) + (b"\n" if self.live and self.rows[-1] else b"")
+        self.rows, self.row = [b""], 0
+        self.returned = self.live = self.moves_up = False
+        return done
+
+
+class Log:
+    """Shared by a job's streams. A full disk costs one warning, and logging resumes if it can."""
+
+    def __init__(self, fd: int, warn: Callable[[OSError], None]) -> None:
+        self.fd, self.warn, self.warned = fd, warn, False
+        self.lock = threading.Lock()
+
+    def write(self, data: bytes) -> None:
+        try:
+            with self.lock:
+                while data:
+                    data = data[os.write(self.fd, data) :]
+        except OSError as error:
+            if not self.warned:
+                self.warned = True
+                self.warn(error)

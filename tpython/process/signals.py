@@ -1,0 +1,49 @@
+"""Signals as something to read, so that one loop can wait for them and for everything else."""
+
+from __future__ import annotations
+
+import os
+import signal
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import NoReturn
+
+ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
+USER = (signal.SIGUSR1, signal.SIGUSR2)
+
+
+class Inbox:
+    def __init__(self, numbers: Iterable[int]) -> None:
+        self.fd, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+        for number in numbers:
+            signal.signal(number, lambda *_: None)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+    def take(self) -> bytes:
+        try:
+            return os.read(self.fd, 4096)
+        except BlockingIOError:
+            return b""
+
+
+def hold_back() -> None:
+    """Keep signals pending across a fork, until each side has an Inbox."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, (*ENDING, *USER, signal.SIGTSTP))
+
+
+def exit_like(code: int) -> NoReturn:
+    """Exit with `code`, or by the signal that a negative code stands for."""
+    if code < 0:
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Ours would overwrite the job's core.
+        with suppress(OSError):
+            signal.signal(-code, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-code])
+        os.kill(os.getpid(), -code)
+    os._exit(shell_code(code))
+
+
+def shell_code(code: int) -> int:
+    return code if code >= 0 else 128 - code

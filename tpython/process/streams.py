@@ -1,0 +1,126 @@
+"""The job's stdin, stdout and stderr, and the thread that carries its output to log and reader."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import select
+import threading
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+from tpython import text
+from tpython.process.log import Collapser, Log
+from tpython.process.outlet import Outlet
+
+_CHUNK = 1 << 20
+_TAIL = 1 << 15
+
+
+class Pty(NamedTuple):
+    master: int
+    slave: int
+    stands_for: tuple[int, ...]  # Which of 0, 1 and 2.
+
+
+class _Source(NamedTuple):
+    collapser: Collapser
+    outlet: Outlet | None
+
+
+class Streams:
+    """Output moves in a thread of its own, so that nothing it waits for can delay a signal."""
+
+    def __init__(self, log_fd: int, folder: str, *, attended: bool, pty: Pty | None) -> None:
+        self.log = Log(log_fd, self._warn)
+        self.pty = pty
+        self.ends: dict[int, int] = {}  # What the job gets as 0, 1 and 2.
+        self.sources: dict[int, _Source] = {}
+        self.outlets: dict[int, Outlet] = {}
+        self.tail = b""
+        self.busy = threading.Lock()
+        if pty:
+            self.ends = dict.fromkeys(pty.stands_for, pty.slave)
+            self._add(pty.master, [fd for fd in pty.stands_for if fd], folder, attended)
+        piped = [fd for fd in (1, 2) if fd not in self.ends]
+        # Two pipes into one file would change the order of the lines.
+        together = len(piped) == 2 and (not attended or os.path.sameopenfile(1, 2))
+        for group in [piped] if together else [[fd] for fd in piped]:
+            reader, writer = os.pipe()
+            with suppress(OSError):
+                fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, _CHUNK if attended else _CHUNK // 16)
+            self.ends |= dict.fromkeys(group, writer)
+            self._add(reader, group, folder, attended)
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def _add(self, source: int, targets: list[int], folder: str, attended: bool) -> None:
+        outlet = Outlet(targets[0], folder) if attended else None
+        if outlet:
+            self.outlets |= dict.fromkeys(targets, outlet)
+        os.set_blocking(source, False)
+        self.sources[source] = _Source(Collapser(), outlet)
+
+    def say(self, words: str, *, shown: bool = True) -> None:
+        """tpython's own words, for the log and perhaps for the user."""
+        self.log.write(text.message(words))
+        if shown:
+            self._show(words)
+
+    def _show(self, words: str) -> None:
+        if outlet := self.outlets.get(2):
+            raw = self.pty and 0 in self.pty.stands_for and 2 in self.pty.stands_for
+            outlet.write(text.message(words).replace(b"\n", b"\r\n" if raw else b"\n"))
+
+    def _warn(self, error: OSError) -> None:
+        self._show(f"cannot write the log ({error.strerror}). The job goes on.")
+
+    def _run(self) -> None:
+        poller = select.poll()
+        for fd in self.sources:
+            poller.register(fd, select.POLLIN)
+        while True:
+            holding = any(any(source.collapser.rows) for source in self.sources.values())
+            ready = poller.poll(200 if holding else None)
+            with self.busy:
+                for fd, _ in ready:
+                    self._move(fd)
+                for source in self.sources.values():
+                    self.log.write(source.collapser.tick(time.monotonic()))
+
+    def _move(self, fd: int) -> int:
+        try:
+            data = os.read(fd, _CHUNK)
+        except OSError:
+            return 0
+        source = self.sources[fd]
+        if source.outlet:
+            source.outlet.write(data)
+        self.log.write(source.collapser.feed(data, time.monotonic()))
+        self.tail = data[-_TAIL:] if len(data) >= _TAIL else (self.tail + data)[-_TAIL:]
+        return len(data)
+
+    def flush(self) -> None:
+        """Take in all that has been written so far. Something left running may write for ever."""
+        with self.busy:
+            for fd, source in self.sources.items():
+                budget = 2 * _CHUNK
+                while budget > 0 and (moved := self._move(fd)):
+                    budget -= moved
+                self.log.write(source.collapser.drain())
+
+    def delivered(self, seconds: float) -> bool:
+        return all(outlet.wait(seconds) for outlet in self.outlets.values())
+
+    def detach(self) -> None:
+        """From now on, only log. Whoever reads our stdout sees its end."""
+        for outlet in self.outlets.values():
+            outlet.close()
+        silence()
+
+
+def silence() -> None:
+    null = os.open(os.devnull, os.O_RDWR)
+    for fd in (0, 1, 2):
+        os.dup2(null, fd)
+    os.close(null)

@@ -1,0 +1,97 @@
+"""The user's terminal, and the pty that stands in for it."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import signal
+import termios
+from contextlib import suppress
+from typing import Any
+
+from tpython.process.streams import Pty
+
+_OFLAG, _LFLAG, _CC = 1, 3, 6
+
+
+def open_pty() -> Pty | None:
+    """A pty like the terminal that stdout or stderr goes to, if either does."""
+    outputs = [fd for fd in (1, 2) if os.isatty(fd)]
+    if not outputs:
+        return None
+    device = os.fstat(outputs[0]).st_rdev
+    same = [fd for fd in (0, 1, 2) if os.isatty(fd) and os.fstat(fd).st_rdev == device]
+    if 1 not in same:
+        same = [2]  # Keys may be meant for a pager further down the pipeline.
+    try:
+        master, slave = os.openpty()
+    except OSError:
+        return None
+    modes = termios.tcgetattr(outputs[0])
+    if 0 not in same:
+        modes[_OFLAG] &= ~termios.OPOST  # The real terminal stays cooked, and does this itself.
+    elif not in_foreground():
+        modes = termios.tcgetattr(slave)  # The shell's line editor has the terminal now.
+    termios.tcsetattr(slave, termios.TCSANOW, modes)
+    pty = Pty(master, slave, tuple(same))
+    copy_size(pty)
+    return pty
+
+
+def copy_size(pty: Pty) -> None:
+    with suppress(OSError):
+        size = fcntl.ioctl(pty.stands_for[-1], termios.TIOCGWINSZ, bytes(8))
+        fcntl.ioctl(pty.master, termios.TIOCSWINSZ, size)
+
+
+def in_foreground() -> bool:
+    try:
+        return os.tcgetpgrp(0) == os.getpgrp()
+    except OSError:
+        return False
+
+
+class Keyboard:
+    """Passes keys to the pty, whose own line discipline then edits and echoes them."""
+
+    def __init__(self, pty: Pty) -> None:
+        self.pty = pty
+        self.saved: list[Any] | None = None
+
+    @property
+    def active(self) -> bool:
+        return self.saved is not None
+
+    def grab(self) -> None:
+        if self.active or not in_foreground():
+            return
+        import tty
+
+        with suppress(termios.error):
+            self.saved = termios.tcgetattr(0)
+            tty.setraw(0, termios.TCSANOW)
+
+    def let_go(self) -> None:
+        saved, self.saved = self.saved, None
+        if saved and in_foreground():
+            with suppress(termios.error):
+                termios.tcsetattr(0, termios.TCSANOW, saved)
+
+    def split(self, keys: bytes) -> tuple[bytes, list[int]]:
+        """The plain keys, and the signals that the others stand for."""
+        modes = termios.tcgetattr(self.pty.slave)
+        if not modes[_LFLAG] & termios.ISIG:
+            return keys, []
+        special = {
+            modes[_CC][termios.VINTR][0]: signal.SIGINT,
+            modes[_CC][termios.VQUIT][0]: signal.SIGQUIT,
+            modes[_CC][termios.VSUSP][0]: signal.SIGTSTP,
+        }
+        special.pop(0, None)
+        plain = bytes(key for key in keys if key not in special)
+        return plain, [special[key] for key in keys if key in special]
+
+    @property
+    def at_prompt(self) -> bool:
+        """Whether a line editor is reading, for which Ctrl-C only clears the line."""
+        return not termios.tcgetattr(self.pty.slave)[_LFLAG] & termios.ICANON

@@ -1,0 +1,158 @@
+"""Find and signal a job's processes, and no others."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from tpython.environment import RUN_TAG
+
+if TYPE_CHECKING:
+    from psutil import Process
+
+GUARD = "tpython-guard"
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+@cache
+def libc() -> Any:
+    import ctypes
+
+    return ctypes.CDLL(None, use_errno=True)
+
+
+def adopt_orphans() -> None:
+    """Orphaned descendants become our children, so none can slip away."""
+    libc().prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def _stat(pid: int) -> list[bytes]:
+    try:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            return file.read().rpartition(b")")[2].split()
+    except OSError:
+        return []
+
+
+def birth(pid: int) -> str:
+    """Tells a process from any other that has had or will have its pid. Empty once it has ended."""
+    fields = _stat(pid)
+    return f"{_boot()}/{fields[19].decode()}" if fields and fields[0] != b"Z" else ""
+
+
+@cache
+def _boot() -> str:
+    with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read(8)
+    return ""
+
+
+def signal_if_same(pid: int, born: str, number: int) -> bool:
+    if not born or birth(pid) != born:
+        return False
+    with suppress(ProcessLookupError):
+        os.kill(pid, number)
+    return True
+
+
+def ancestors(pid: int) -> list[int]:
+    found: list[int] = []
+    while (fields := _stat(pid)) and (pid := int(fields[1])) > 1 and pid not in found:
+        found.append(pid)
+    return found
+
+
+def _words(pid: int) -> list[str]:
+    try:
+        with open(f"/proc/{pid}/cmdline", "rb", buffering=0) as file:
+            return os.fsdecode(file.read(16384)).split("\0")[:-1]
+    except OSError:
+        return []
+
+
+def tag_of(pid: int) -> str:
+    """The tag of the run that a process belongs to. Each guard shows it as its last argument."""
+    for above in ancestors(pid):
+        if _is_guard(words := _words(above)):
+            return words[-1]
+    return ""
+
+
+def _is_guard(words: list[str]) -> bool:
+    return words[3:4] == [GUARD] or words[2:4] == ["_step", "reap"]
+
+
+def _is_apart(pid: int) -> bool:
+    """A dispatcher, a notifier, or another job: started from within this one, but no part of it."""
+    words = _words(pid)
+    return _is_guard(words) or words[2:4] in (["_step", "dispatch"], ["_step", "notify"])
+
+
+def reap() -> tuple[dict[int, int], bool]:
+    """The exit codes of the children that have ended, and whether any child is left."""
+    ended = {}
+    try:
+        while (found := os.waitpid(-1, os.WNOHANG))[0]:
+            ended[found[0]] = os.waitstatus_to_exitcode(found[1])
+    except ChildProcessError:
+        return ended, False
+    return ended, True
+
+
+def family(spare: Iterable[int] = ()) -> dict[Process, int]:
+    """Our live descendants, parents first, each with its parent's pid."""
+    import psutil
+
+    inside, spared, found = {os.getpid()}, set(spare), {}
+    for process in psutil.Process().children(recursive=True):
+        fields = _stat(process.pid)
+        if not fields or int(fields[1]) not in inside or process.pid in spared:
+            continue
+        if not _is_apart(process.pid):
+            inside.add(process.pid)
+            # A process whose first thread has ended looks like a zombie while its others run.
+            if fields[0] != b"Z" or int(fields[17]) > 1:
+                found[process] = int(fields[1])
+    return found
+
+
+def send(processes: Iterable[Process], number: int) -> None:
+    import psutil
+
+    for process in processes:
+        with suppress(psutil.Error):
+            process.send_signal(number)
+
+
+def end_family(grace: float) -> None:
+    """TERM, then KILL until no descendant is left."""
+    deadline = time.monotonic() + grace
+    send(left := family(), signal.SIGTERM)
+    send(left, signal.SIGCONT)
+    while left := family():
+        if time.monotonic() >= deadline:
+            send(left, signal.SIGKILL)
+        reap()
+        time.sleep(0.02)
+    reap()
+
+
+def end_tagged(tag: str) -> None:
+    """Kill our own processes that carry a run's tag. For when no ancestor of theirs is left."""
+    import psutil
+
+    def carries(process: Process) -> bool:
+        with suppress(psutil.Error):
+            if process.pid != os.getpid() and process.uids().real == os.getuid():
+                return process.environ().get(RUN_TAG) == tag and not _is_apart(process.pid)
+        return False
+
+    deadline = time.monotonic() + 5
+    while (left := list(filter(carries, psutil.process_iter()))) and time.monotonic() < deadline:
+        send(left, signal.SIGKILL)
+        time.sleep(0.02)

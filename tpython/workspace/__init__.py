@@ -1,0 +1,1 @@
+"""Freeze the code, and bring back what a job writes into the copy."""

@@ -1,0 +1,179 @@
+"""Choose the files to copy. Everything else is linked.
+
+Untracked folders are searched for source within one budget, the most promising first, so a data
+set is never walked.
+"""
+
+from __future__ import annotations
+
+import heapq
+import os
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from tpython.workspace import kinds
+
+_BUDGET = 4000  # Entries that turn out not to be code.
+_FOLDER_LIMIT = 1500
+_MANY_CONFIGS = 500  # More of these in one untracked folder are a data set.
+_SMALL = 1 << 20
+_LARGEST_LIBRARY = 64 << 20
+
+
+class Rules(NamedTuple):
+    """Paths are relative to the root."""
+
+    tracked: frozenset[str] = frozenset()
+    needed: tuple[str, ...] = ()  # Copied whatever they look like.
+    linked: frozenset[str] = frozenset()
+    copy_globs: Sequence[str] = ()
+    link_globs: Sequence[str] = ()
+    only_packages: bool = False  # Search no folder but Python packages.
+
+
+class Choice(NamedTuple):
+    files: list[str]
+    unsearched: list[str]
+
+
+def folders_of(files: Collection[str]) -> set[str]:
+    """Every folder above these files, the root ("") included."""
+    found = {""}
+    for folder in {name.rpartition("/")[0] for name in files}:
+        while folder not in found:
+            found.add(folder)
+            folder = folder.rpartition("/")[0]
+    return found
+
+
+def choose(root: str, rules: Rules) -> Choice:
+    search = _Search(root, rules)
+    search.run()
+    files = dict.fromkeys([*search.files, *rules.needed, *_globbed(root, rules.copy_globs)])
+    real = folders_of(files)
+    unsearched = {_outermost(folder, real) for folder in search.unsearched if folder not in real}
+    return Choice(list(files), sorted(unsearched))
+
+
+def _outermost(folder: str, real: set[str]) -> str:
+    while (above := folder.rpartition("/")[0]) not in real:
+        folder = above
+    return folder
+
+
+def _globbed(root: str, patterns: Sequence[str]) -> list[str]:
+    if not patterns:
+        return []
+    from glob import glob
+
+    wide = [form for pattern in patterns for form in (pattern, f"{pattern.rstrip('/')}/**")]
+    found = (name for form in wide for name in glob(form, root_dir=root, recursive=True))
+    names = map(os.path.normpath, found)
+    return [n for n in names if not n.startswith(("/", "../")) and os.path.isfile(f"{root}/{n}")]
+
+
+class _Search:
+    def __init__(self, root: str, rules: Rules) -> None:
+        self.root, self.rules = root, rules
+        self.files: list[str] = []
+        self.unsearched: list[str] = []
+        self.budget = _BUDGET
+        self.tracked_folders = folders_of(rules.tracked)
+        code = [name for name in rules.tracked if kinds.suffix(name) in kinds.CODE]
+        self.code_folders = folders_of([*code, *rules.needed])
+        self.tracked_in = Counter(name.rpartition("/")[0] for name in rules.tracked)
+        self.queue = [(-1, "")]
+        self.link_pattern = None
+        if rules.link_globs:
+            from fnmatch import translate
+
+            globs = (translate(glob.rstrip("/")) for glob in rules.link_globs)
+            self.link_pattern = re.compile("|".join(globs))
+
+    def run(self) -> None:
+        while self.queue:
+            doubt, folder = heapq.heappop(self.queue)
+            if self.budget <= 0 and doubt >= 0:
+                self.unsearched.append(folder)
+            elif (entries := self._list(folder)) is not None:
+                self._visit(folder, entries, max(doubt, 0))
+
+    def _list(self, folder: str) -> list[os.DirEntry[str]] | None:
+        path = f"{self.root}/{folder}"
+        whole = folder in self.code_folders or os.path.exists(f"{path}/__init__.py")
+        limit = None if whole else _FOLDER_LIMIT + self.tracked_in[folder]
+        try:
+            with os.scandir(path) as listing:
+                entries = list(islice(listing, limit))
+        except OSError:
+            return None
+        if len(entries) == limit:
+            self.budget -= _FOLDER_LIMIT // 4
+            self.unsearched.append(folder)
+            return None
+        if folder and any(entry.name in kinds.ENVIRONMENT_MARKS for entry in entries):
+            return None
+        return entries
+
+    def _visit(self, folder: str, entries: list[os.DirEntry[str]], doubt: int) -> None:
+        prefix = folder and f"{folder}/"
+        folders, configs, waste, has_code = [], [], 0, False
+        for entry in entries:
+            name, ending = prefix + entry.name, kinds.suffix(entry.name)
+            if self._is_linked(name, entry.name):
+                continue
+            if entry.is_dir(follow_symlinks=False):
+                folders.append(name)
+            elif ending in kinds.CODE:
+                has_code = True
+                if _is_file(entry, _LARGEST_LIBRARY if ending == "so" else None):
+                    self.files.append(name)
+            elif name in self.rules.tracked:
+                if ending not in kinds.DATA and _is_small(entry):
+                    self.files.append(name)
+            else:
+                waste += 1
+                if ending in kinds.CONFIG:
+                    configs.append(entry)
+        if has_code or len(configs) <= _MANY_CONFIGS:
+            self.files += [prefix + entry.name for entry in configs if _is_small(entry)]
+        else:
+            self.unsearched.append(folder)
+        if not has_code and folder not in self.tracked_folders:
+            self.budget -= waste + 5
+        self._enqueue(folders, 0 if has_code else doubt + waste + len(folders))
+
+    def _enqueue(self, folders: list[str], doubt: int) -> None:
+        # run_001, run_002... come after a folder whose name is one of a kind.
+        shapes = [re.sub(r"\d+", "", name) for name in folders]
+        alike = Counter(shapes)
+        for name, shape in zip(folders, shapes, strict=True):
+            sure = name in self.tracked_folders or name in self.code_folders
+            if sure or (
+                alike[shape] < 50 and os.path.exists(f"{self.root}/{name}/__init__.py")
+            ):
+                heapq.heappush(self.queue, (-1, name))
+            elif not self.rules.only_packages:
+                heapq.heappush(self.queue, (doubt + alike[shape], name))
+
+    def _is_linked(self, name: str, base: str) -> bool:
+        if name in self.rules.linked or base == "__pycache__":
+            return True
+        if base in kinds.TOOL_FOLDERS and name not in self.code_folders:
+            return True
+        pattern = self.link_pattern
+        return bool(pattern and (pattern.match(name) or pattern.match(base)))
+
+
+def _is_small(entry: os.DirEntry[str]) -> bool:
+    return not kinds.is_secret(entry.name) and _is_file(entry, _SMALL)
+
+
+def _is_file(entry: os.DirEntry[str], largest: int | None) -> bool:
+    try:
+        return entry.is_file() and (largest is None or entry.stat().st_size <= largest)
+    except OSError:
+        return False

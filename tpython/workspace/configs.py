@@ -1,0 +1,72 @@
+"""Config files that a job's arguments name, and how frozen ones differ from today's."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+
+from tpython.workspace import kinds, layout
+from tpython.workspace.layout import Manifest
+
+_OUTPUT = r"(?<![a-z])(o|out\w*|save\w*|results?|dest|dump|write|report|metrics|pred\w*|logs?|to)(?![a-z])"
+_LARGEST = 16 << 20
+
+
+def named(args: Sequence[str], cwd: str) -> dict[int, tuple[str, str]]:
+    """For each argument that names one, by position: the text before the path, and the file."""
+    found = {}
+    for at, arg in enumerate(args):
+        head, equals, tail = arg.rpartition("=")
+        if kinds.suffix(tail) not in kinds.CONFIG and not tail.endswith(".py"):
+            continue
+        flag = head or (args[at - 1] if at and args[at - 1].startswith("-") else "")
+        name = os.path.basename(tail)
+        # Its flag tells an output from a config. Where that is silent, the file's name does.
+        hint = flag if re.search("conf|cfg", flag.lower()) else f"{flag} {name}"
+        if re.search(_OUTPUT, hint.lower()) or kinds.is_secret(name):
+            continue
+        path = os.path.realpath(os.path.join(cwd, tail))
+        found[at] = (head + equals, path)
+    return found
+
+
+def present(args: Sequence[str], cwd: str) -> list[str]:
+    files = (path for _, path in named(args, cwd).values())
+    return [path for path in files if os.path.isfile(path) and os.path.getsize(path) < _LARGEST]
+
+
+def differing(manifest: Manifest) -> dict[str, str]:
+    """The frozen copy of each config that is not what the project holds now, by real path."""
+    workspace = manifest.workspace
+    copies = {path: workspace.snapshot_of(path) for path in manifest.named}
+    for name, known in manifest.files.items():
+        path = f"{workspace.root}/{name}"
+        if kinds.suffix(name) in kinds.CONFIG and layout.stamp(path) != known:
+            copies[path] = workspace.copy_of(path)
+    return {path: copy for path, copy in copies.items() if _content(path) != _content(copy)}
+
+
+def frozen_arguments(manifest: Manifest, args: Sequence[str], cwd: str) -> tuple[dict[int, str], list[str]]:
+    """The arguments to point at the copy, by position, and the configs that differ."""
+    workspace = manifest.workspace
+    changed = list(differing(manifest))
+    copies = {}
+    for at, (head, path) in named(args, cwd).items():
+        if path in manifest.named:
+            # Alone in its folder, a snapshot cannot find the files that it includes.
+            if path in changed:
+                copies[at] = head + workspace.snapshot_of(path)
+        elif os.path.relpath(path, workspace.root) in manifest.files:
+            copies[at] = head + workspace.copy_of(path)
+            if path not in changed and _content(path) != _content(workspace.copy_of(path)):
+                changed.append(path)
+    return (copies, changed) if changed else ({}, [])
+
+
+def _content(path: str) -> bytes | None:
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except OSError:
+        return None

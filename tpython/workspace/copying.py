@@ -1,0 +1,54 @@
+"""Copy a list of files with rsync, or without it where it is missing or fails."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+from collections.abc import Callable, Sequence
+
+_RSYNC = ("rsync", "--times", "--perms", "--copy-links", "--inplace", "--whole-file", "--from0")
+_FILES_FOR_ONE_RSYNC = 1000
+
+
+def start(source: str, target: str, files: Sequence[str]) -> Callable[[], None]:
+    """The folders must exist. The returned function waits for the copy, and raises OSError."""
+    workers = max(1, min(len(files) // _FILES_FOR_ONE_RSYNC, len(os.sched_getaffinity(0)), 4))
+    size = -(-len(files) // workers) or 1
+    parts = [files[at : at + size] for at in range(0, len(files), size)]
+    running = [(part, _rsync(source, target, part)) for part in parts]
+
+    def finish() -> None:
+        failed = [part for part, rsync in running if not rsync or rsync.wait()]
+        # rsync has one exit code for a vanished file and a full disk. A plain copy tells which.
+        for part in failed:
+            for name in part:
+                _plain_copy(f"{source}/{name}", f"{target}/{name}")
+
+    return finish
+
+
+def _rsync(source: str, target: str, files: Sequence[str]) -> subprocess.Popen[bytes] | None:
+    with open(os.memfd_create("files"), "w+b") as listing:
+        # rsync takes a line that starts with # or ; for a comment, even with --from0.
+        listing.write(os.fsencode("".join(f"./{name}\0" for name in files)))
+        listing.seek(0)
+        try:
+            return subprocess.Popen(
+                [*_RSYNC, "--no-implied-dirs", "--files-from=-", f"{source}/", f"{target}/"],
+                stdin=listing,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+            )
+        except OSError:
+            return None
+
+
+def _plain_copy(source: str, target: str) -> None:
+    if os.path.lexists(target):
+        os.unlink(target)
+    try:
+        shutil.copy2(source, target)
+    except (FileNotFoundError, PermissionError):
+        if os.access(source, os.R_OK):
+            raise

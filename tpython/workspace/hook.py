@@ -1,0 +1,100 @@
+"""Send imports from under the project's root to its frozen copy.
+
+Each workspace gets this file as `sitecustomize`, followed by a call of `install`. It runs in the
+job's Python, 3.8 or later, so it imports nothing that a user's own module could shadow.
+"""
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+class Redirect:
+    def __init__(self, root: str, folder: str) -> None:
+        self.root, self.folder = root, folder
+
+    def frozen(self, path: str) -> str:
+        """The copy of `path`, or nothing if it has none or is only linked."""
+        real = os.path.realpath(path)
+        if not (real + "/").startswith(self.root.rstrip("/") + "/"):
+            return ""
+        copy = self.folder + "/fs" + real
+        return copy if os.path.exists(copy) and os.path.realpath(copy) == copy else ""
+
+    def path_hook(self, entry: str) -> "Any":
+        copy = self.frozen(entry) if isinstance(entry, str) else ""
+        if copy and os.path.isdir(copy):
+            return self.finder_for(copy)
+        raise ImportError
+
+    def finder_for(self, folder: str) -> "Any":
+        for hook in sys.path_hooks:
+            if hook != self.path_hook:
+                try:
+                    return hook(folder)
+                except ImportError:
+                    continue
+        raise ImportError
+
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+        """The last resort: a module that the job itself generated in the project."""
+        prefix = self.folder + "/fs"
+        for entry in sys.path if path is None else path:
+            if not isinstance(entry, str):
+                continue
+            live = entry[len(prefix) :] if entry.startswith(prefix + "/") else entry
+            if self.frozen(live) and os.path.isdir(live):
+                spec = self.finder_for(os.path.abspath(live)).find_spec(name)
+                if spec and spec.origin and _is_newer(spec.origin, self.folder + "/manifest.json"):
+                    return spec
+        return None
+
+
+class Editable:
+    """Stands before the finder of a `pip install -e`, which knows its modules by their paths."""
+
+    def __init__(self, redirect: Redirect, finder: "Any") -> None:
+        self.redirect, self.finder = redirect, finder
+
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+        spec = self.finder.find_spec(name, path, target)
+        copy = spec and spec.origin and self.redirect.frozen(spec.origin)
+        if not copy:
+            return spec
+        from importlib.util import spec_from_file_location
+
+        return spec_from_file_location(name, copy)
+
+
+def _is_newer(path: str, than: str) -> bool:
+    try:
+        return os.stat(path).st_mtime >= os.stat(than).st_mtime
+    except OSError:
+        return False
+
+
+def install(root: str, folder: str) -> None:
+    redirect = Redirect(root, folder)
+    sys.path_hooks.insert(0, redirect.path_hook)
+    for entry in list(sys.path_importer_cache):
+        if redirect.frozen(entry):
+            del sys.path_importer_cache[entry]
+    for finder in list(sys.meta_path):
+        if "editable" in getattr(finder, "__module__", "").lower():
+            sys.meta_path.insert(sys.meta_path.index(finder), Editable(redirect, finder))
+    sys.meta_path.append(redirect)
+
+    # Step aside for the environment's own sitecustomize, if it has one.
+    here = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
+    this = sys.modules.pop("sitecustomize")
+    try:
+        __import__("sitecustomize")
+    except ImportError as error:
+        if error.name != "sitecustomize":
+            raise
+    finally:
+        sys.modules.setdefault("sitecustomize", this)

@@ -1,0 +1,35 @@
+"""Tell code, configuration, data and secrets apart by their names."""
+
+from __future__ import annotations
+
+import re
+
+# Compiled extensions count as code: rebuilding one must not reach a running job.
+CODE = frozenset("py pyi pyx pxd so sh bash zsh c cc cpp cxx h hpp cu cuh lua jl r".split())
+CONFIG = frozenset("yaml yml toml ini cfg conf gin json jsonnet libsonnet".split())
+DATA = frozenset(
+    "pt pth ckpt safetensors bin onnx npy npz h5 hdf5 pkl pickle parquet arrow feather tfrecord "
+    "mdb db sqlite sqlite3 csv tsv jsonl log png jpg jpeg gif bmp tif tiff webp wav mp3 flac mp4 "
+    "avi zip tar gz tgz bz2 xz zst".split()
+)
+# Folders that tools fill with copies of code and configuration.
+TOOL_FOLDERS = frozenset(
+    "wandb mlruns lightning_logs multirun node_modules site-packages .git .hg .svn .hydra .venv "
+    ".tox .nox .cache .ssh .aws .ipynb_checkpoints .mypy_cache .ruff_cache .pytest_cache".split()
+)
+ENVIRONMENT_MARKS = frozenset(("pyvenv.cfg", "conda-meta"))
+
+_SECRET = re.compile(
+    r"\.env(\..*|rc)?|.*\.(env|pem|key|p12|pfx)|id_(rsa|dsa|ecdsa|ed25519)|\.netrc|\.pypirc"
+    r"|(.*[._-])?(secrets?|credentials?|token|api_?keys?)(\.(json|ya?ml|toml|ini|cfg|txt))?"
+    r"|kaggle\.json"
+)
+
+
+def suffix(name: str) -> str:
+    _, dot, ending = name.rpartition(".")
+    return ending.lower() if dot else ""
+
+
+def is_secret(name: str) -> bool:
+    return bool(_SECRET.fullmatch(name.lower()))

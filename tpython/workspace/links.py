@@ -1,0 +1,60 @@
+"""Links from the copy to everything in and beside the project that was not copied."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection
+from contextlib import suppress
+from itertools import islice
+
+from tpython import paths
+from tpython.workspace.choose import folders_of
+from tpython.workspace.layout import Workspace
+
+_LEVELS_ABOVE = 2
+_MOST_BESIDE = 1000
+
+
+def add(workspace: Workspace, files: Collection[str], *, with_code: bool = True) -> None:
+    """Link what the copy lacks. Without `with_code`, modules that are new since are left out."""
+    root = workspace.root
+    for folder in folders_of(files):
+        path, prefix = (f"{root}/{folder}", f"{folder}/") if folder else (root, "")
+        for name in _missing(workspace, path, None):
+            if prefix + name not in files and (with_code or not name.endswith(".py")):
+                _link(workspace, f"{path}/{name}")
+    above = root
+    for _ in range(_LEVELS_ABOVE):
+        above = os.path.dirname(above)
+        for name in _missing(workspace, above, _MOST_BESIDE):
+            _link(workspace, os.path.join(above, name))
+
+
+def _missing(workspace: Workspace, folder: str, most: int | None) -> set[str]:
+    try:
+        with os.scandir(folder) as entries:
+            names = {entry.name for entry in islice(entries, most)}
+        return names.difference(os.listdir(workspace.copy_of(folder)), ["__pycache__"])
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return set()
+
+
+def _link(workspace: Workspace, path: str) -> None:
+    with suppress(FileExistsError):
+        os.symlink(_frozen_target(workspace, path) or path, workspace.copy_of(path))
+
+
+def _frozen_target(workspace: Workspace, path: str) -> str:
+    """A link of the project's to a folder of its own code leads to that folder's copy."""
+    if not os.path.islink(path):
+        return ""
+    real = os.path.realpath(path)
+    copy = workspace.copy_of(real)
+    frozen = paths.inside(real, workspace.root) and os.path.isdir(copy) and not os.path.islink(copy)
+    return copy if frozen else ""
+
+
+def is_ours(workspace: Workspace, path: str) -> bool:
+    """Whether the link that stands for `path` in the copy is one that `add` made."""
+    target = os.readlink(workspace.copy_of(path))
+    return target in (path, workspace.copy_of(os.path.realpath(path)))

@@ -1,0 +1,96 @@
+"""Put saved code into a workspace: an experiment's `code/` or `code.tar`, or a run's archive."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tarfile
+import zlib
+from collections.abc import Iterator, Sequence
+
+from tpython import store
+from tpython.errors import TpythonError
+from tpython.workspace import kinds
+from tpython.workspace.layout import Workspace
+
+VERSION_HEADER = "TPYTHON.version"
+_WAY_OUT = "Mend or remove it, or add --fresh_code to run today's code."
+
+
+def unpack(saved: str, workspace: Workspace, scripts: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The files now in the copy, and the real paths of the named configs that came with them."""
+    staging = f"{workspace.folder}/staging"
+    os.mkdir(staging)
+    ours = False
+    if os.path.isdir(saved):
+        for name in _files(saved):
+            os.makedirs(os.path.dirname(f"{staging}/{name}"), exist_ok=True)
+            shutil.copy2(f"{saved}/{name}", f"{staging}/{name}")
+    else:
+        ours = _extract(saved, staging)
+    named = []
+    if ours and os.path.isdir(f"{staging}/named"):
+        named = [f"/{name}" for name in _files(f"{staging}/named")]
+        os.rename(f"{staging}/named", workspace.snapshot_of(""))
+    os.makedirs(f"{staging}/code", exist_ok=True)
+    top, place = (f"{staging}/code", "") if ours else _align(saved, staging, workspace, scripts)
+    target = os.path.join(workspace.code, place)
+    os.makedirs(target, exist_ok=True)
+    os.rename(top, target)
+    shutil.rmtree(staging, ignore_errors=True)
+    return list(_files(workspace.code)), named
+
+
+def _files(top: str) -> Iterator[str]:
+    for folder, folders, names in os.walk(top):
+        folders[:] = [name for name in folders if name not in ("__pycache__", ".git")]
+        for name in names:
+            if os.path.isfile(f"{folder}/{name}") and not kinds.is_secret(name):
+                yield os.path.relpath(f"{folder}/{name}", top)
+
+
+def _align(saved: str, top: str, workspace: Workspace, scripts: Sequence[str]) -> tuple[str, str]:
+    """The saved folder that holds the code, and where under the root it belongs."""
+    if not os.listdir(f"{top}/code"):
+        os.rmdir(f"{top}/code")
+    if not scripts:
+        return top, ""
+    script = os.path.relpath(scripts[0], workspace.root)
+    entries = os.listdir(top)
+    for folder in [top, *([f"{top}/{entries[0]}"] if len(entries) == 1 else [])]:
+        if os.path.isfile(f"{folder}/{script}"):
+            return folder, ""
+        if os.path.isfile(f"{folder}/{os.path.basename(script)}"):
+            return folder, os.path.dirname(script)
+    raise TpythonError(f"{saved} does not hold {script}.", _WAY_OUT)
+
+
+def _extract(path: str, target: str) -> bool:
+    """Plain files only, so that nothing lands outside `target`. True for an archive of ours."""
+    try:
+        with tarfile.open(path) as archive:
+            version = int(archive.pax_headers.get(VERSION_HEADER, 0))
+            if version > store.VERSION:
+                raise TpythonError(f"{path} was written by a newer tpython.", "Upgrade tpython.")
+            for member in archive:
+                parts = member.name.split("/")
+                if member.name.startswith("/") or ".." in parts:
+                    raise TpythonError(f"{path} has a file outside its folder: {member.name}.", _WAY_OUT)
+                wanted = ".git" not in parts and "__pycache__" not in parts
+                if wanted and (member.isfile() or member.islnk()):
+                    _write(archive, member, f"{target}/{member.name}")
+            # tarfile stops quietly at a header that is cut off or overwritten.
+            archive.fileobj.seek(archive.offset)
+            if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+                raise EOFError
+    except (tarfile.TarError, EOFError, zlib.error, KeyError, ValueError):
+        raise TpythonError(f"{path} is damaged, or is no tar archive.", _WAY_OUT) from None
+    return bool(version)
+
+
+def _write(archive: tarfile.TarFile, member: tarfile.TarInfo, path: str) -> None:
+    if content := archive.extractfile(member):
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with content, open(path, "wb") as file:
+            shutil.copyfileobj(content, file)
+        os.chmod(path, member.mode & 0o755 | 0o600)
