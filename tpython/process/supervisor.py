@@ -75,12 +75,14 @@ class Supervisor:
         self.stop_at = _NEVER
         return self.code
 
-    def sweep(self, on_gpu: Callable[[], Collection[int] | None]) -> list[Process]:
+    def sweep(self, on_gpu: Callable[[list[int]], Collection[int]]) -> list[Process]:
         """End what the main process left behind. Returns what may stay after a success."""
         told: set[Process] = set()
         self.kill_at = min(self.kill_at, time.monotonic() + self.grace())
         while self.children and (left := tree.family(self.helpers)):
-            staying = [] if self.code or self.why_stopped else _detached(left, on_gpu(), self.ranked)
+            staying = []
+            if not (self.code or self.why_stopped):
+                staying = _detached(left, on_gpu([process.pid for process in left]), self.ranked)
             if not (ending := set(left).difference(staying)):
                 self.kill_at = _NEVER
                 return staying
@@ -185,10 +187,8 @@ class Supervisor:
         self.paused = []
 
 
-def _detached(family: Mapping[Process, int], on_gpu: Collection[int] | None, ranked: bool) -> list[Process]:
+def _detached(family: Mapping[Process, int], on_gpu: Collection[int], ranked: bool) -> list[Process]:
     """Those that started a session of their own, with their descendants, if none holds a GPU."""
-    if on_gpu is None:
-        return []
     sessions: dict[int, list[Process]] = {}
     for process in family:
         with suppress(ProcessLookupError):

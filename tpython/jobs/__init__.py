@@ -1,0 +1,1 @@
+"""Run records, and what drives many launches: the dispatcher and sweeps."""

@@ -1,0 +1,134 @@
+"""See a job out: outputs back, the record closed, and after the last job, its submission too."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+
+from tpython import paths, store, text, units
+from tpython.jobs import queue, records, submissions
+from tpython.jobs.records import Job
+from tpython.jobs.submissions import Submission
+from tpython.workspace import outputs
+
+Say = Callable[[str], None]
+_STATES = ("succeeded", "failed", "killed", "lost", "skipped")
+
+
+def outcome(job: Job) -> str:
+    """As in `job 17 failed (exit code 3) after 2h5m`."""
+    details = [job.reason] if job.reason else []
+    if job.exit_code and job.exit_code < 0:
+        import signal
+
+        details.append(signal.strsignal(-job.exit_code) or f"signal {-job.exit_code}")
+    elif job.exit_code:
+        details.append(f"exit code {job.exit_code}")
+    state = f"was {job.state}" if job.state in ("killed", "lost", "skipped") else job.state
+    why = f" ({'; '.join(details)})" if details else ""
+    took = f" after {units.show_time(job.ended - job.started)}" if job.started else ""
+    return f"job {job.id} {state}{why}{took}"
+
+
+def to_log(job: Job) -> Say:
+    def say(words: str) -> None:
+        with suppress(OSError), open(job.log, "ab") as file:
+            file.write(text.message(words))
+
+    return say
+
+
+def conclude(job: Job, say: Say | None = None, submission: Submission | None = None) -> Job:
+    """Close a job whose final state is set. The caller owns it. Safe to repeat after a crash."""
+    say = say or to_log(job)
+    job = job._replace(ended=job.ended or time.time(), pid=0, born="")
+    try:
+        submission = submission or submissions.read(job.submission)
+    except store.UnreadableError:
+        submission = None
+    if submission and job.started and submission.size > 1:
+        empty_workspace(submission, say, job.id)
+    try:
+        records.write(job)
+    except OSError as error:
+        say(f"cannot record the end of job {job.id}: {error.strerror}.")
+    if submission:
+        submissions.mark(submission, job.id, submissions.letter_of(job.state))
+        if submissions.is_over(submission.token):
+            close(submission, say)
+            if submissions.forget_secrets(submission.token) and submission.context.notify:
+                _notify(job, submission)
+    records.retire(job)
+    queue.mention([job.id])
+    return job
+
+
+def empty_workspace(submission: Submission, say: Say, job_id: int) -> bool:
+    """Bring outputs back, unless a job is running in the workspace. False if one is."""
+    workspace = submission.workspace
+    if not workspace or not os.path.isdir(workspace.folder):
+        return True
+    if submission.host == paths.CLUSTER and "r" in submissions.tally(submission.token).replace("r", "", 1):
+        return False  # Locks do not always reach from one node to another.
+    with submissions.alone_with(submission.token, submissions.RUNNING) as alone:
+        if alone:
+            for note in outputs.bring_back(workspace.folder, str(job_id)).notes:
+                say(note)
+    return alone
+
+
+def close(submission: Submission, say: Say) -> int:
+    """Empty and remove the workspace of a submission that is over. Returns how many files moved."""
+    workspace = submission.workspace
+    if not workspace:
+        return 0
+    with submissions.alone_with(submission.token, submissions.IN_USE) as alone:
+        report = outputs.close(workspace.folder, str(submission.first_id), keep=workspace.keep or not alone)
+    for note in report.notes:
+        say(note)
+    return report.moved
+
+
+def summary(letters: str) -> str:
+    counts = Counter(letters)
+    found = ((counts[submissions.letter_of(state)], state) for state in _STATES)
+    return ", ".join(f"{number:,} {state}" for number, state in found if number)
+
+
+def _notify(job: Job, submission: Submission) -> None:
+    from tpython.jobs import notify
+
+    if submission.sweep:
+        title = f"sweep {submission.sweep} ended: {summary(submissions.tally(submission.token))}"
+        body = f"{title}, on {paths.hostname()}."
+    else:
+        title = f"{job.name} {job.state}"
+        body = f"{outcome(job)}, on {paths.hostname()}. Log: {job.log}"
+    notify.send(submission.context.notify, submission.context.env, f"tpython: {title}", body)
+
+
+def settle(job_id: int) -> Job:
+    """The record of a job of this host's, put right if its owner has died."""
+    job = records.read(job_id)
+    if job.state in ("queued", "held") and not job.foreground:
+        return job
+    with records.owning(job_id) as orphan:
+        return abandon(orphan, "its keeper died, or the machine restarted") if orphan else records.read(job_id)
+
+
+def abandon(job: Job, why: str) -> Job:
+    """For a job that has lost its owner. One that never started stays in the queue."""
+    if job.state == "running":
+        from tpython.process import tree
+
+        tree.end_tagged(job.tag)
+        job = job._replace(state="lost", reason=why)
+        to_log(job)(f"{outcome(job._replace(ended=time.time()))}.")
+    elif not job.finished:
+        if not job.foreground:
+            return job
+        job = job._replace(state="killed", reason="its launcher ended before it started")
+    return conclude(job)

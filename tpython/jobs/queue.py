@@ -1,0 +1,72 @@
+"""Tell this host's dispatcher what has changed, and start it if it is not there."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+
+from tpython import environment, locks, paths, store
+
+
+def folder() -> str:
+    return f"{paths.host()}/queue"
+
+
+def changes_path() -> str:
+    """Lists the jobs that have changed. It exists for as long as a dispatcher is wanted."""
+    return f"{folder()}/changes"
+
+
+def lock_path() -> str:
+    return f"{paths.host()}/dispatcher.lock"
+
+
+def reasons_path() -> str:
+    return f"{paths.host()}/reasons.json"
+
+
+def announce(job_ids: Iterable[int]) -> None:
+    """These jobs need a dispatcher."""
+    paths.private(folder())
+    _append(job_ids, os.O_CREAT)
+    revive()
+
+
+def mention(job_ids: Iterable[int]) -> None:
+    """These jobs have changed, in case a dispatcher cares."""
+    with suppress(OSError):
+        _append(job_ids, 0)
+        revive()
+
+
+def _append(job_ids: Iterable[int], flags: int) -> None:
+    with open(os.open(changes_path(), os.O_WRONLY | os.O_APPEND | flags, 0o600), "wb", buffering=0) as file:
+        file.write("".join(f"{job_id}\n" for job_id in job_ids).encode())
+
+
+def revive() -> None:
+    if not os.path.exists(changes_path()) or locks.path_is_held(lock_path()):
+        return
+    import subprocess
+
+    env, _ = environment.split_secrets(environment.of_caller())
+    for name in (environment.JOB_ID, environment.RUN_TAG):
+        env.pop(name, None)
+    with open(f"{paths.host()}/dispatcher.log", "ab") as log:
+        subprocess.Popen(
+            paths.step("dispatch"),
+            env=env,
+            cwd="/",
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+
+
+def reasons() -> dict[str, str]:
+    """Why jobs wait, as the dispatcher last saw it: by job id, or else by submission."""
+    with suppress(OSError, store.UnreadableError):
+        return dict(store.read(reasons_path()).get("reasons", {}))
+    return {}

@@ -1,0 +1,167 @@
+"""One private record for each job.
+
+An unfinished job has a marker file under its host. Whoever holds the marker's lock owns the job
+and alone may change its record. So a running job whose marker is unlocked has lost its keeper.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from tpython import locks, paths, store
+from tpython.command.program import Program
+from tpython.request import Request
+
+UNFINISHED = ("queued", "held", "running")
+
+
+class Job(NamedTuple):
+    id: int
+    host: str
+    submission: str
+    request: Request
+    program: Program
+    state: str = "queued"
+    reason: str = ""
+    log: str = ""
+    submitted: float = 0
+    started: float = 0
+    ended: float = 0
+    exit_code: int | None = None  # Negative for a signal.
+    gpus: tuple[int, ...] = ()
+    cpus: str = ""
+    argv: tuple[str, ...] = ()
+    changed_configs: tuple[str, ...] = ()
+    peak_gpu_mem: int | None = None
+    attempts: int = 0
+    after: tuple[int, ...] = ()
+    point: str = ""
+    foreground: bool = False
+    alone: bool = False  # It ran out of memory beside others, and is retried by itself.
+    # The process to signal, and the tag of the job's processes.
+    pid: int = 0
+    born: str = ""
+    tag: str = ""
+    slurm_id: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.request.label
+
+    @property
+    def finished(self) -> bool:
+        return self.state not in UNFINISHED
+
+    @property
+    def folder(self) -> str:
+        return paths.job(self.id)
+
+
+def new_ids(count: int) -> range:
+    """Numbers that no job of this user has had, on any host."""
+    fd = locks.open_file(f"{paths.private(paths.home())}/last_id")
+    try:
+        locks.take(fd, wait=True)
+        stored = os.pread(fd, 32, 0).strip()
+        last = int(stored) if stored.isdigit() else 0
+        if not stored.isdigit() or os.path.exists(paths.job(last + 1)):
+            last = max([last, *all_ids()])
+        os.pwrite(fd, b"%-20d\n" % (last + count), 0)
+    finally:
+        locks.release(fd)
+    return range(last + 1, last + count + 1)
+
+
+def write(job: Job, *, durable: bool = False) -> None:
+    store.write(f"{job.folder}/job.json", store.pack(job), durable=durable)
+
+
+def read(job_id: int) -> Job:
+    """Raises FileNotFoundError or UnreadableError."""
+    path = f"{paths.job(job_id)}/job.json"
+    data = store.read(path)
+    with store.understanding(path):
+        parts = {"request": store.unpack(Request, data["request"]), "program": store.unpack(Program, data["program"])}
+        return store.unpack(Job, data, **parts)
+
+
+def _numbers(folder: str) -> list[int]:
+    return sorted(int(name) for name in paths.names_in(folder) if name.isascii() and name.isdigit())
+
+
+def all_ids() -> list[int]:
+    return _numbers(f"{paths.home()}/jobs")
+
+
+def hosts() -> list[str]:
+    return paths.names_in(f"{paths.home()}/hosts")
+
+
+def active_ids(host: str = "") -> list[int]:
+    return _numbers(f"{paths.host(host)}/active")
+
+
+def marker(job_id: int, host: str = "") -> str:
+    return f"{paths.host(host)}/active/{job_id}"
+
+
+def activate(job: Job, *, owned: bool = False) -> int | None:
+    """Make a written record count. If `owned`, returns the descriptor that holds its lock."""
+    path = marker(job.id, job.host)
+    paths.private(os.path.dirname(path))
+    if not owned:
+        os.close(locks.open_file(path))
+        return None
+    fd = locks.open_file(f"{path}.new")
+    locks.take(fd)
+    os.rename(f"{path}.new", path)
+    return fd
+
+
+def own(job_id: int, host: str = "") -> int | None:
+    """The descriptor that now holds the job's lock. None if it has an owner, or is over."""
+    try:
+        fd = os.open(marker(job_id, host), os.O_RDWR)
+    except FileNotFoundError:
+        return None
+    if locks.take(fd) and os.fstat(fd).st_nlink:
+        return fd
+    os.close(fd)
+    return None
+
+
+@contextmanager
+def owning(job_id: int, host: str = "") -> Iterator[Job | None]:
+    """The job as it is now, if it could be owned."""
+    fd = own(job_id, host)
+    try:
+        yield None if fd is None else read(job_id)
+    finally:
+        if fd is not None:
+            locks.release(fd)
+
+
+def retire(job: Job) -> None:
+    """The last step of a job. `wait` returns after it."""
+    with suppress(OSError), open(f"{paths.home()}/finished", "ab", buffering=0) as file:
+        file.write(b"%d\n" % job.id)
+    with suppress(FileNotFoundError):
+        os.unlink(marker(job.id, job.host))
+
+
+def is_active(job: Job) -> bool:
+    return os.path.exists(marker(job.id, job.host))
+
+
+def recently_finished(count: int) -> list[int]:
+    """Read from the end of a list, so that the cost does not grow with the history."""
+    try:
+        with open(f"{paths.home()}/finished", "rb") as file:
+            start = file.seek(max(0, os.fstat(file.fileno()).st_size - 32 * count))
+            words = file.read().split()[1 if start else 0 :]
+    except FileNotFoundError:
+        return []
+    return list(dict.fromkeys(int(word) for word in reversed(words) if word.isdigit()))[:count]

@@ -1,0 +1,203 @@
+"""Which GPUs a request may have on this machine. Refuses one that could never be met."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from topology import cpulist, sysfs
+from topology.machine import Machine
+from topology.nvml import Gpu
+from tpython import host, text, units
+from tpython.environment import JOB_ID
+from tpython.errors import TpythonError, usage
+from tpython.jobs.submissions import Context
+from tpython.request import Request
+from tpython.sharing import packing, peaks
+from tpython.sharing.admission import Demand
+from tpython.sharing.notices import Booking
+from tpython.sharing.view import View
+
+NOTHING = Demand(0, ())
+
+
+def wants_no_gpu(request: Request, context: Context) -> bool:
+    if request.gpu_words is not None:
+        return request.gpu_words == ("none",)
+    if request.ngpus is not None:
+        return request.ngpus == 0
+    return context.env.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+
+
+def granted_elsewhere(request: Request, context: Context) -> int | None:
+    """How many GPUs the caller already has, if they are not ours to hand out."""
+    visible = context.env.get("CUDA_VISIBLE_DEVICES", "")
+    in_slurm = "SLURM_JOB_ID" in context.env
+    if wants_no_gpu(request, context) or not (in_slurm or ("MIG-" in visible and request.gpu_words is None)):
+        return None
+    if request.gpu_words is not None:
+        text.say("inside a SLURM job its own GPUs are kept, so --gpus is passed over.")
+    return len(visible.split(",")) if visible else 0
+
+
+def machine_for(request: Request, context: Context) -> Machine:
+    with_gpus = not wants_no_gpu(request, context) and "SLURM_JOB_ID" not in context.env
+    try:
+        return host.load(context.settings, context.allowed_cpus, with_gpus)
+    except host.BrokenDriverError:
+        if not (request.force and request.gpu_words):
+            raise
+        return host.load(context.settings, context.allowed_cpus, False)
+
+
+def named_gpus(words: Sequence[str], gpus: Sequence[Gpu]) -> tuple[int, ...]:
+    """Indices in the order in which they were typed."""
+    if len(words) > 1 and {"all", "none"}.intersection(words):
+        raise usage("`all` and `none` cannot be mixed with other GPUs.", "Give one or the other.")
+    found: list[int] = []
+    for entry in filter(None, ",".join(words).split(",")):
+        if entry == "all":
+            found += [gpu.index for gpu in gpus if not gpu.problem]
+        elif entry.startswith("GPU-"):
+            matches = [gpu.index for gpu in gpus if gpu.uuid.lower().startswith(entry.lower())]
+            if len(matches) != 1:
+                raise usage(f"{entry} names {len(matches)} of this machine's GPUs.", "See `nvidia-smi -L`.")
+            found += matches
+        else:
+            first, _, last = entry.partition("-")
+            if int(first) > int(last or first):
+                raise usage(f"the range {entry} runs backwards.", "List those GPUs one by one.")
+            found += range(int(first), int(last or first) + 1)
+    for index, times in Counter(found).items():
+        if times > 1:
+            raise usage(f"GPU {index} is named twice.", "Name each GPU once.")
+        if gpus and index >= len(gpus):
+            have = text.name_gpus(range(len(gpus)))
+            raise usage(f"there is no GPU {index}; this machine has {have}.", "Numbers are indices. For a count, use --ngpus.")
+    return tuple(found)
+
+
+def demand_of(request: Request, context: Context, machine: Machine) -> Demand:
+    """On a machine without GPUs, named ones are passed through unchecked."""
+    _check_cpus(request, machine)
+    if wants_no_gpu(request, context) or "SLURM_JOB_ID" in context.env:
+        return NOTHING
+    words, gpus = request.gpu_words, machine.gpus
+    if words is None and "MIG-" in context.env.get("CUDA_VISIBLE_DEVICES", ""):
+        return NOTHING
+    if not gpus:
+        return _without_gpus(request)
+    booking = Booking(0 if request.gpu_mem in (None, "auto") else int(request.gpu_mem or 0), request.per_gpu)
+    usable = context.settings.usable_gpu_mem
+    foreground = not (request.queue or request.wait)
+    base = Demand(0, (), booking=booking, usable=usable, force=request.force)
+    if words is not None:
+        among = named_gpus(words, gpus)
+        for index in among:
+            if fault := _fault(gpus[index], request, base):
+                raise TpythonError(f"GPU {index} {fault}.", "Name another, or leave out --gpus.")
+        # With a size, joining would pass over the very check that was asked for.
+        joins = foreground and not (request.gpu_mem or request.per_gpu)
+        demand = base._replace(count=len(among), among=among, named=True, joins_own=joins)
+    else:
+        demand = _any_of(request, context, gpus, base._replace(count=request.ngpus or request.ddp or 1))
+        if foreground and JOB_ID in context.env and len(demand.among) == demand.count:
+            demand = demand._replace(named=True, joins_own=True)  # A job's own GPUs, from within.
+    _check_ranks(request, demand.count)
+    return demand
+
+
+def _any_of(request: Request, context: Context, gpus: Sequence[Gpu], demand: Demand) -> Demand:
+    order, limits = context.settings.gpu_order, []
+    among = [index for index in order or range(len(gpus)) if index < len(gpus)]
+    if order:
+        limits.append("gpu_order")
+    if visible := context.env.get("CUDA_VISIBLE_DEVICES"):
+        try:
+            inherited = named_gpus([visible.replace(" ", "")], gpus)
+        except (TpythonError, ValueError):
+            raise usage(
+                f"CUDA_VISIBLE_DEVICES={visible} does not name this machine's GPUs, each once.",
+                "Correct it, unset it, or give --gpus.",
+            ) from None
+        among = [index for index in inherited if index in among]
+        limits.append(f"CUDA_VISIBLE_DEVICES={visible}")
+    faults = {index: _fault(gpus[index], request, demand) for index in among}
+    among = [index for index in among if not faults[index]]
+    most = max(Counter(gpus[index].name for index in among).values(), default=0)
+    if most < demand.count and not (request.force and len(among) >= demand.count):
+        why = [f"{limit} limits the choice" for limit in limits]
+        why += [f"GPU {index} {fault}" for index, fault in faults.items() if fault][:1]
+        alike = " of one model" if len(among) > most else ""
+        raise TpythonError(
+            f"the job needs {text.count(demand.count, 'GPU')}{alike}, and can only ever have {most} here"
+            + (f" ({'; '.join(why)})." if why else "."),
+            "Ask for less, or name GPUs with --gpus. `tpython topology` shows them.",
+        )
+    return demand._replace(among=tuple(among), in_order=bool(limits))
+
+
+def _fault(gpu: Gpu, request: Request, demand: Demand) -> str:
+    if gpu.problem:
+        return gpu.problem
+    if request.gpu_type.lower() not in gpu.name.lower():
+        return f"is a {gpu.name}, which is no {request.gpu_type}"
+    size = packing.capacity(View(gpu), demand.usable)
+    if size and demand.booking.memory > size:
+        return f"has {units.show_size(size)} to give, less than {units.show_size(demand.booking.memory)}"
+    return ""
+
+
+def _without_gpus(request: Request) -> Demand:
+    words = request.gpu_words
+    if words is None and not request.ngpus and not request.gpu_type:
+        return NOTHING
+    flag = "--gpus" if words else "--ngpus" if request.ngpus else "--gpu_type"
+    if not (request.force or request.prints_only):
+        raise TpythonError(
+            "GPUs are asked for, but this machine has none (no NVIDIA driver was found).",
+            f"Leave out {flag} to run on the CPU, or add --force to run as if they were there.",
+        )
+    among = named_gpus(words, ()) if words else tuple(range(request.ngpus or request.ddp or 1))
+    _check_ranks(request, len(among))
+    return Demand(0, among, named=True)
+
+
+def _check_ranks(request: Request, count: int) -> None:
+    if request.ddp and count % request.ddp:
+        raise usage(
+            f"{text.count(request.ddp, 'rank')} cannot share {text.count(count, 'GPU')} evenly.",
+            f"Give a multiple of {request.ddp} GPUs, or use tpython_ddp{count}.",
+        )
+
+
+def _check_cpus(request: Request, machine: Machine) -> None:
+    if request.cpu_range not in ("parse_gpus", "none"):
+        allowed = sysfs.cpus_of(machine.cores)
+        if missing := cpulist.parse(request.cpu_range) - allowed:
+            raise usage(
+                f"--cpu_range names CPUs {cpulist.render(missing)}, which cannot be used here.",
+                f"Choose among {cpulist.render(allowed)}.",
+            )
+
+
+def note_on_machine(request: Request, context: Context, machine: Machine, wanted: Demand) -> str:
+    if machine.gpus or wants_no_gpu(request, context) or "SLURM_JOB_ID" in context.env:
+        crowded = machine.crowded and wanted.count and request.cpu_range == "parse_gpus"
+        return "there are fewer cores than GPUs here, so some GPUs share a core." if crowded else ""
+    if wanted.among:
+        return f"this machine has no GPU, so {text.name_gpus(wanted.among)} cannot be checked."
+    return "this machine has no GPU, so the job runs on the CPU."
+
+
+def peak_key(request: Request, context: Context, sweep: str) -> peaks.Key | None:
+    if request.gpu_mem != "auto":
+        return None
+    family = (context.cwd, request.target or sweep, str(request.ddp))
+    return peaks.key_of(family, request.args)
+
+
+def with_measurement(demand: Demand, key: peaks.Key | None) -> Demand:
+    if not key:
+        return demand
+    return demand._replace(booking=peaks.booking(key)._replace(per_gpu=demand.booking.per_gpu))

@@ -1,0 +1,38 @@
+"""The CPUs of a job and of each of its ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from topology import cpulist, shares, sysfs
+from topology.machine import Machine
+from topology.sysfs import Core
+from tpython.plan import CpuShare, Placement
+from tpython.request import Request
+from tpython.sharing.broker import Grant
+
+
+def place(
+    request: Request, machine: Machine, grant: Grant, *, granted: int | None = None, among: int = 1
+) -> Placement:
+    """A job without GPUs may be one `among` several that run at once, and takes its part of the threads."""
+    ranks = request.ddp or 1
+    if request.cpu_range == "none":
+        return Placement(grant.gpus, pinned=False, granted=granted)
+    if grant.shares and request.cpu_range == "parse_gpus":
+        each = len(grant.shares) // ranks
+        groups = [grant.shares[rank * each : (rank + 1) * each] for rank in range(ranks)]
+        parts = [tuple({core for share in group for core in share}) for group in groups]
+        among = 1
+    else:
+        cores = machine.cores
+        if request.cpu_range != "parse_gpus":
+            cores, among = sysfs.within(cores, cpulist.parse(request.cpu_range)), 1
+        parts = list(shares.split(cores, ranks))
+    whole = _share(tuple({core for part in parts for core in part}), among)
+    rank_shares = tuple(_share(part, among) for part in parts) if request.ddp else ()
+    return Placement(grant.gpus, whole, rank_shares, granted=granted)
+
+
+def _share(cores: Sequence[Core], among: int) -> CpuShare:
+    return CpuShare(sysfs.cpus_of(cores), max(1, len(cores) // among))

@@ -1,0 +1,36 @@
+"""What a sweep's point does once it has its GPUs: ask if it is complete, and for its metadata."""
+
+from __future__ import annotations
+
+from tpython import paths
+from tpython.command import metadata
+from tpython.jobs.records import Job
+from tpython.jobs.submissions import Submission
+from tpython.launch import code, submit
+from tpython.workspace import experiment
+from tpython.workspace.layout import Workspace
+
+
+def is_complete(job: Job, submission: Submission, gpus: tuple[int, ...], count: int) -> bool:
+    if not submission.completed_flag:
+        return False
+    context = submission.context
+    argv = metadata.side_command(job.request, job.program, count, [submission.completed_flag])
+    env = code.side_environment(context, gpus)
+    return metadata.run_briefly(argv, context.cwd, env, context.settings.probe_time)[0] == 0
+
+
+def with_metadata(
+    job: Job, submission: Submission, gpus: tuple[int, ...], count: int
+) -> tuple[Job, Workspace | None, list[str]]:
+    """The job, its workspace, and notes. A point that resumes saved code gets a workspace of its own."""
+    context, workspace = submission.context, submission.workspace
+    program = code.probed(job.request, job.program, context, gpus, count)
+    job = job._replace(program=program)
+    job = job._replace(log=submit.log_of(job))
+    if program.experiment:
+        experiment.create(program.experiment)
+        source = code.source_of([(job.request, program)], context)
+        if workspace and source.saved:
+            workspace = code.freeze_for(job.request, source, context, f"{submission.token}-{paths.token()}")
+    return job, workspace, code.notes_on(workspace, program)

@@ -1,0 +1,142 @@
+"""Turn flags and settings into a checked request, and take note of the caller's surroundings."""
+
+from __future__ import annotations
+
+import os
+import resource
+from typing import NamedTuple
+
+from tpython import environment, flags, host, settings, text
+from tpython.errors import TpythonError, usage
+from tpython.flags import Options
+from tpython.jobs.submissions import Context
+from tpython.request import Request
+from tpython.userfile import Table
+
+_ONLY_FOR_SLURM = (
+    "nodes partition account qos constraint nodelist exclude comment cpus mem requeue sbatch"
+).split()
+_NOT_FOR_SLURM = ("gpu_mem", "per_gpu", "retries", "kill_after")
+
+
+class Launch(NamedTuple):
+    request: Request
+    context: Context
+    site: tuple[Table, ...] = ()
+
+
+def resolve(typed: Options, *, beneath: Options | None = None, env: environment.Env | None = None) -> Launch:
+    """`beneath` lies between the settings and what was `typed`. Changes to --workdir."""
+    beneath = beneath or {}
+    if workdir := typed.get("workdir") or beneath.get("workdir"):
+        _enter(workdir)
+    config = settings.load(_here())
+    if not workdir and (workdir := config.launch.get("workdir")):
+        _enter(workdir)
+    options = flags.overlay(config.launch, beneath, typed)
+    if options.get("slurm") and config.site:
+        from tpython import policy
+
+        options = flags.overlay(policy.read(config.site).defaults, options)
+    request = _check(Request(**options), beneath | typed)
+    cwd = _here()
+    if env is None:
+        env = _environment(request, cwd)
+    if workdir:
+        env["PWD"] = cwd
+    if request.notify and not request.prints_only:
+        from tpython.jobs import notify
+
+        notify.check(request.notify)
+    os.umask(umask := os.umask(0o077))
+    open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    context = Context(cwd, env, config.settings, umask, host.allowed_cpus(), open_files, request.notify)
+    places = {
+        name: os.path.abspath(os.path.expanduser(path))
+        for name in ("log_file", "taskset_scripts_dir")
+        if (path := getattr(request, name))
+    }
+    return Launch(request._replace(notify=(), workdir="", **places), context, config.site)  # type: ignore[arg-type]
+
+
+def _here() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        raise TpythonError("the current directory has been deleted.", "Change to another.") from None
+
+
+def _enter(folder: str) -> None:
+    try:
+        os.chdir(os.path.expanduser(folder))
+    except OSError as error:
+        raise usage(f"cannot work in {folder}: {error.strerror}.", "Check --workdir.") from None
+
+
+def _environment(request: Request, cwd: str) -> environment.Env:
+    env = environment.of_caller()
+    if request.shell or request.conda_env:
+        from tpython.command import activate
+
+        if request.shell:
+            env = activate.after_rc_file(request.shell, env, cwd)
+        if request.conda_env:
+            env = activate.in_conda_env(request.conda_env, env, cwd)
+    return env
+
+
+def _check(request: Request, given: Options) -> Request:
+    """A default from the settings that does not apply is dropped. A flag that does not is refused."""
+    misplaced = _NOT_FOR_SLURM if request.slurm else _ONLY_FOR_SLURM
+    for name in misplaced:
+        if given.get(name) and request.slurm:
+            fix = "Leave it out. SLURM has --time, --requeue and --ngpus for such things."
+            raise usage(f"--{name} does not work with --slurm.", fix)
+        if given.get(name):
+            raise usage(f"--{name} is only for SLURM.", "Add --slurm, or leave it out.")
+    request = request._replace(**{name: Request._field_defaults[name] for name in misplaced})
+    for one, other in (("queue", "wait"), ("basic", "taskset_debug")):
+        if getattr(request, one) and getattr(request, other):
+            raise usage(f"--{one} and --{other} exclude each other.", "Give one of them.")
+    if request.hold and request.wait and not request.slurm:
+        raise usage("--hold and --wait exclude each other.", "Leave out --wait.")
+    if (request.hold or request.after) and not request.wait:
+        request = request._replace(queue=True)
+    if request.cwd == "copy" and not request.new_dir:
+        raise usage("--cwd copy needs a copy, which --new_dir 0 turns off.", "Leave out one of them.")
+    if request.kind == "prompt" or request.target == "-":
+        if not request.prints_only and (request.ddp or request.queue or request.slurm):
+            raise usage("there is no script to run.", "Name a script, or a module with -m.")
+        request = request._replace(new_dir=False, cwd="project")
+    if request.nodes > 1 and request.launcher == "direct":
+        raise usage("--launcher direct works on one node.", "Leave it out to use torchrun.")
+    if request.nodes > 1 and not request.ddp:
+        raise usage("--nodes needs a number of ranks for each node.", "Use tpython_ddpN or --ddp N.")
+    if given.get("time") and not request.slurm:
+        text.say("--time is only for --slurm, and has no effect here. --kill_after stops a job.")
+    return request
+
+
+def refuse_on_slurm(request: Request, env: environment.Env) -> None:
+    """Running by hand on a cluster's node takes what SLURM has given to others."""
+    if request.allow_on_slurm or request.slurm:
+        return
+    if "SLURM_JOB_ID" in env:
+        where = "inside a SLURM job"
+    elif _has_cluster(env):
+        where = "on a SLURM login node"
+    else:
+        return
+    raise TpythonError(
+        f"this shell is {where}, where SLURM hands out the GPUs.",
+        "Add --slurm to submit the job, or --allow_on_slurm 1 to run it here "
+        "(allow_on_slurm = true under [launch] in the settings does so for good).",
+    )
+
+
+def _has_cluster(env: environment.Env) -> bool:
+    usual = ("/etc/slurm", "/etc/slurm-llnl", "/run/slurm/conf", "/usr/local/etc")
+    files = [env.get("SLURM_CONF", ""), *(f"{folder}/slurm.conf" for folder in usual)]
+    if not (env.get("SLURM_CONF_SERVER") or any(map(os.path.isfile, files))):
+        return False
+    return any(os.access(f"{folder}/sbatch", os.X_OK) for folder in env.get("PATH", "").split(":"))

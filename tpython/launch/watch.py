@@ -1,0 +1,110 @@
+"""What a keeper looks at now and then while its job runs."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from topology import nvml
+from tpython.errors import TpythonError
+from tpython.sharing import packing, peaks
+from tpython.sharing.broker import Grant
+from tpython.sharing.meter import Meter
+from tpython.sharing.notices import Booking
+from tpython.workspace import layout, outputs
+from tpython.workspace.layout import Workspace
+
+_SLOWEST = 2.0
+
+
+class Watch:
+    """Runs in a thread, since a driver or a network disk may hang."""
+
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self.say = say
+        self.checks: list[Callable[[], bool]] = []  # Each returns whether it is done.
+        self.over = threading.Event()
+        self.slowest = _SLOWEST
+        self.meter: Meter | None = None
+        self.key: peaks.Key | None = None
+
+    def gpus(self, grant: Grant, booking: Booking, key: peaks.Key | None, settle: float) -> None:
+        meter = self.meter = Meter(grant.gpus, alone=not booking.packs)
+        self.key = key
+        if key:
+            self.slowest = max(0.02, min(1.0, settle / 8))
+
+        def check() -> bool:
+            nonlocal booking
+            meter.sample(with_load=bool(key))
+            settled = meter.first_seen and time.monotonic() - meter.first_seen >= settle
+            needed = packing.from_peak(meter.peak, meter.load)._replace(per_gpu=booking.per_gpu)
+            if key and (booking.measured or settled) and (not booking.measured or needed.memory > booking.memory):
+                booking = needed
+                peaks.remember(key, meter.peak, meter.load)
+            elif not key and meter.peak > booking.memory > 0:
+                booking = booking._replace(memory=meter.peak)
+            else:
+                return False
+            if grant.posted and not self.over.is_set():
+                grant.posted.measured(booking)
+            return False
+
+        self.checks.append(check)
+
+    def configs(self, files: Sequence[str]) -> None:
+        for path in files:
+            self.checks.append(self._config(path, layout.stamp(path)))
+
+    def _config(self, path: str, before: list[int] | None) -> Callable[[], bool]:
+        def check() -> bool:
+            if edited := layout.stamp(path) != before:
+                self.say(f"{path} has changed. The job sees that if it reads the file again.")
+            return edited
+
+        return check
+
+    def outputs(self, workspace: Workspace) -> None:
+        next_look = time.monotonic() + 1
+        started = time.monotonic()
+
+        def check() -> bool:
+            nonlocal next_look
+            if (now := time.monotonic()) < next_look:
+                return False
+            next_look = now + min(600, now - started)
+            if not (first := next(outputs.written(layout.read_manifest(workspace.folder)), None)):
+                return False
+            self.say(
+                f"outputs are collecting in the copy, on the disk at {_mount(workspace.folder)}: "
+                f"{workspace.copy_of(first)}. They move to the project when the job ends."
+            )
+            return True
+
+        self.checks.append(check)
+
+    def start(self) -> None:
+        if self.checks:
+            threading.Thread(target=self._run, daemon=True).start()
+
+    def _run(self) -> None:
+        pause = 0.05
+        while self.checks and not self.over.wait(pause := min(self.slowest, pause * 1.2)):
+            for check in list(self.checks):
+                with suppress(OSError, TpythonError, nvml.DriverError):
+                    if check():
+                        self.checks.remove(check)
+
+    def stop(self, succeeded: bool) -> None:
+        self.over.set()
+        if self.key and self.meter and self.meter.peak and succeeded:
+            peaks.remember(self.key, self.meter.peak, self.meter.load)
+
+
+def _mount(path: str) -> str:
+    while not os.path.ismount(path):
+        path = os.path.dirname(path)
+    return path

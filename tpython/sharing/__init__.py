@@ -1,0 +1,1 @@
+"""Share GPUs between users: claims, picking, packing and taking turns."""
