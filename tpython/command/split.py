@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from tpython.errors import did_you_mean, usage
-from tpython.flags import FLAGS, GPU_CHOICES, SHORT, Flag, Options, looks_like_gpus
+from tpython.flags import FLAGS, GPU_CHOICES, SHORT, Flag, Options, looks_like_gpus, switch
 
 # The only words that are tpython's after the script. This list never grows: each addition would
 # take an argument away from somebody's script.
@@ -25,6 +25,7 @@ AFTER_SCRIPT = frozenset(
         "--taskset_scripts_dir",
     }
 )
+EACH = switch("each", "each word is a shell command; they run side by side")
 _KEEP_FOR_SCRIPT = "To give it to the script, put -- before the script's name."
 
 
@@ -59,6 +60,18 @@ def split_launch(words: Sequence[str], ddp: int = 0) -> Options:
         options["python_flags"] = tuple(python_flags)
     options["args"] = tuple(rest) if sealed else _after_script(rest, options)
     return options
+
+
+def split_exec(words: Sequence[str], ddp: int = 0) -> Options:
+    """The same for `tpython exec WORDS`."""
+    options, _, rest = split_verb(words, FLAGS | {"each": EACH}, stop_at_word=True)
+    if ddp:
+        _set(options, "ddp", ddp)
+    if not rest:
+        raise usage("exec needs a program.", "Write it as: tpython exec [flags] -- PROGRAM ...")
+    if options.pop("each", False):
+        return options | {"kind": "each", "args": tuple(rest)}
+    return options | {"kind": "exec", "target": rest[0], "args": tuple(rest[1:])}
 
 
 def split_verb(

@@ -50,6 +50,7 @@ def conclude(job: Job, say: Say | None = None, submission: Submission | None = N
     except store.UnreadableError:
         submission = None
     if submission and job.started and submission.size > 1:
+        submissions.mark(submission, job.id, submissions.letter_of(job.state).lower())
         empty_workspace(submission, say, job.id)
     try:
         records.write(job)
@@ -71,7 +72,7 @@ def empty_workspace(submission: Submission, say: Say, job_id: int) -> bool:
     workspace = submission.workspace
     if not workspace or not os.path.isdir(workspace.folder):
         return True
-    if submission.host == paths.CLUSTER and "r" in submissions.tally(submission.token).replace("r", "", 1):
+    if submission.host == paths.CLUSTER and "r" in submissions.tally(submission.token):
         return False  # Locks do not always reach from one node to another.
     with submissions.alone_with(submission.token, submissions.RUNNING) as alone:
         if alone:
@@ -82,14 +83,25 @@ def empty_workspace(submission: Submission, say: Say, job_id: int) -> bool:
 
 def close(submission: Submission, say: Say) -> int:
     """Empty and remove the workspace of a submission that is over. Returns how many files moved."""
-    workspace = submission.workspace
-    if not workspace:
+    if not (workspace := submission.workspace):
         return 0
     with submissions.alone_with(submission.token, submissions.IN_USE) as alone:
-        report = outputs.close(workspace.folder, str(submission.first_id), keep=workspace.keep or not alone)
-    for note in report.notes:
-        say(note)
-    return report.moved
+        label, keep = str(submission.first_id), workspace.keep or not alone
+        reports = [outputs.close(folder, label, keep=keep) for folder in workspaces_of(submission)]
+    for report in reports:
+        for note in report.notes:
+            say(note)
+    return sum(report.moved for report in reports)
+
+
+def workspaces_of(submission: Submission) -> list[str]:
+    """Its own, and those of the points that resumed saved code."""
+    if not submission.workspace:
+        return []
+    parent, name = os.path.split(submission.workspace.folder)
+    beside = paths.names_in(parent) if submission.sweep else []
+    own = (other for other in beside if other.startswith(f"{name}-") and "." not in other)
+    return [f"{parent}/{other}" for other in (name, *own)]
 
 
 def summary(letters: str) -> str:
@@ -108,6 +120,14 @@ def _notify(job: Job, submission: Submission) -> None:
         title = f"{job.name} {job.state}"
         body = f"{outcome(job)}, on {paths.hostname()}. Log: {job.log}"
     notify.send(submission.context.notify, submission.context.env, f"tpython: {title}", body)
+
+
+def tell_of_brake(submission: Submission) -> None:
+    from tpython.jobs import notify
+
+    title = f"tpython: sweep {submission.sweep} is held"
+    body = f"{submissions.BRAKE_REASON}, so the rest are held, on {paths.hostname()}."
+    notify.send(submission.context.notify, submission.context.env, title, body)
 
 
 def settle(job_id: int) -> Job:

@@ -66,7 +66,7 @@ def revive() -> None:
 
 
 def reasons() -> dict[str, str]:
-    """Why jobs wait, as the dispatcher last saw it: by job id, or else by submission."""
+    """Why jobs wait, as the dispatcher last saw it, by submission."""
     with suppress(OSError, store.UnreadableError):
         return dict(store.read(reasons_path()).get("reasons", {}))
     return {}

@@ -59,6 +59,11 @@ class Job(NamedTuple):
     def folder(self) -> str:
         return paths.job(self.id)
 
+    @property
+    def grace_file(self) -> str:
+        """`kill --grace` leaves its time here before it signals the keeper."""
+        return f"{self.folder}/grace"
+
 
 def new_ids(count: int) -> range:
     """Numbers that no job of this user has had, on any host."""
@@ -73,6 +78,12 @@ def new_ids(count: int) -> range:
     finally:
         locks.release(fd)
     return range(last + 1, last + count + 1)
+
+
+def last_id() -> int:
+    with suppress(OSError, ValueError), open(f"{paths.home()}/last_id") as file:
+        return int(file.read())
+    return max(all_ids(), default=0)
 
 
 def write(job: Job, *, durable: bool = False) -> None:

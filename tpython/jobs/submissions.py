@@ -134,6 +134,25 @@ def is_over(token: str) -> bool:
     return letters.isalpha() and letters.isupper()
 
 
+BRAKE_REASON = "the sweep's first five points all failed"
+
+
+def must_brake(token: str) -> bool:
+    """True once, if a sweep's first five points to finish have all failed."""
+    letters = tally(token).upper()
+    if letters.count("F") < 5 or "S" in letters or "X" in letters:
+        return False
+    try:
+        os.close(os.open(f"{paths.submission(token)}/braked", os.O_CREAT | os.O_EXCL, 0o600))
+    except OSError:
+        return False
+    return True
+
+
+def has_braked(token: str) -> bool:
+    return os.path.exists(f"{paths.submission(token)}/braked")
+
+
 def code_digest(token: str) -> str:
     with suppress(OSError), open(f"{paths.submission(token)}/code") as file:
         return file.read().strip()

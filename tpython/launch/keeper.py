@@ -71,11 +71,6 @@ def begin(start: Start, attendance: Attendance | None, not_its: Iterable[int]) -
     return pid
 
 
-def stop_file(job: Job) -> str:
-    """`kill --grace` leaves its time here before it signals the keeper."""
-    return f"{job.folder}/grace"
-
-
 class Keeper:
     def __init__(self, start: Start, attendance: Attendance | None, to_guard: int) -> None:
         self.start, self.attendance, self.to_guard = start, attendance, to_guard
@@ -94,6 +89,9 @@ class Keeper:
         self.held.append(submissions.enter(token, submissions.RUNNING))
         try:
             self._run()
+        except signals.Stopped:
+            signals.hold_back()
+            self.job = self.job._replace(state="killed", reason="stopped by request")
         except Exception as error:
             self._fail(error)
         if self.job.finished:
@@ -159,9 +157,10 @@ class Keeper:
             return True
         from tpython.launch import prelude
 
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.ENDING)
+        signals.raise_on_ending()
         if prelude.is_complete(self.job, submission, gpus, len(gpus)):
-            self.job = self.job._replace(state="skipped", reason="already complete", exit_code=0)
+            signals.hold_back()
+            self.job = self.job._replace(state="skipped", reason="already complete", exit_code=0, started=0)
             return False
         self.job, self.workspace, notes = prelude.with_metadata(self.job, submission, gpus, len(gpus))
         self.notes += notes
@@ -201,7 +200,7 @@ class Keeper:
         self.supervisor.helpers.add(self.saver)
 
     def _grace(self) -> float:
-        with suppress(OSError, ValueError), open(stop_file(self.job)) as file:
+        with suppress(OSError, ValueError), open(self.job.grace_file) as file:
             return float(file.read())
         return self.request.grace
 
@@ -296,7 +295,7 @@ class Keeper:
 
     def _finish(self) -> None:
         submission = self.start.submission
-        if self.workspace and self.workspace != submission.workspace:
+        if self.workspace and self.workspace != submission.workspace and not self.staying:
             for note in outputs.close(self.workspace.folder, str(self.job.id), keep=self.workspace.keep).notes:
                 self._say(note)
         if self.staying:

@@ -37,7 +37,8 @@ def resolve(typed: Options, *, beneath: Options | None = None, env: environment.
     if options.get("slurm") and config.site:
         from tpython import policy
 
-        options = flags.overlay(policy.read(config.site).defaults, options)
+        # The partition is chosen later, since the site's rules come before its default.
+        options = flags.overlay(policy.read(config.site).defaults | {"partition": ""}, options)
     request = _check(Request(**options), beneath | typed)
     cwd = _here()
     if env is None:

@@ -12,6 +12,24 @@ ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 USER = (signal.SIGUSR1, signal.SIGUSR2)
 
 
+class Stopped(BaseException):
+    """A signal that ends the process has come, and whatever is half done must be taken back."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def raise_on_ending() -> None:
+    def stop(number: int, _frame: object) -> None:
+        hold_back()  # A second one must not cut the clearing up short.
+        raise Stopped(number)
+
+    for number in ENDING:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, stop)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, ENDING)
+
+
 class Inbox:
     def __init__(self, numbers: Iterable[int]) -> None:
         self.fd, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)

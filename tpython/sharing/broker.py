@@ -44,14 +44,14 @@ class Broker:
 
     def look(self, idle_mib: int) -> Scene:
         claims, waiters = self.board.read()
+        waiters = [w for w in waiters if not (self.waiter and w.tag == self.waiter.tag)]
         return Scene(view.with_claims(view.observe(self.gpus, idle_mib), claims), waiters)
 
     def decide(self, demand: Demand, scene: Scene, own_ahead: Sequence[Waiter] = ()) -> Verdict:
         """Without `own_ahead`, this is the request that we have waiting, if we have one."""
         ahead = admission.in_turn(scene.waiters)
         if self.waiter and not own_ahead:
-            others = [waiter for waiter in ahead if waiter.tag != self.waiter.tag]
-            ahead = admission.in_turn([*others, self.waiter])
+            ahead = admission.in_turn([*ahead, self.waiter])
             ahead = ahead[: ahead.index(self.waiter)]
         kept = admission.keep_for([*ahead, *own_ahead], scene.views)
         return admission.decide(demand, scene.views, kept, os.getuid(), lambda: nvml.links(self.gpus))
@@ -86,8 +86,7 @@ class Broker:
         now = time.time()
         waiter = self.waiter if self.waiter and self.waiter.job == job else None
         waiter = waiter or Waiter((), job=job, name=name, since=now, tag=paths.token())
-        ours = {waiter.tag, self.waiter.tag if self.waiter else ""}
-        mine = (w for w in scene.waiters if w.uid == os.getuid() and w.tag not in ours)
+        mine = (w for w in scene.waiters if w.uid == os.getuid())
         behind = any((w.since, w.tag) < (waiter.since, waiter.tag) for w in mine)
         waiter = waiter._replace(
             gpus=demand.among,
@@ -105,6 +104,10 @@ class Broker:
             earlier.leave()
         elif earlier:
             earlier.withdraw()
+
+    @property
+    def fds(self) -> tuple[int, ...]:
+        return self.posted.fds if self.posted else ()
 
     def stop_waiting(self) -> None:
         if self.posted:

@@ -36,32 +36,43 @@ def present(args: Sequence[str], cwd: str) -> list[str]:
     return [path for path in files if os.path.isfile(path) and os.path.getsize(path) < _LARGEST]
 
 
-def differing(manifest: Manifest) -> dict[str, str]:
-    """The frozen copy of each config that is not what the project holds now, by real path."""
+def _suspects(manifest: Manifest) -> dict[str, str]:
+    """The frozen copy of each config that may not be what the project holds now, by real path."""
     workspace = manifest.workspace
     copies = {path: workspace.snapshot_of(path) for path in manifest.named}
     for name, known in manifest.files.items():
         path = f"{workspace.root}/{name}"
         if kinds.suffix(name) in kinds.CONFIG and layout.stamp(path) != known:
             copies[path] = workspace.copy_of(path)
-    return {path: copy for path, copy in copies.items() if _content(path) != _content(copy)}
+    return copies
+
+
+def all_frozen(manifest: Manifest, args: Sequence[str], cwd: str) -> dict[int, str]:
+    """Each argument that names a frozen config, pointed at the copy, by position."""
+    copies = ((at, head, _copy(manifest, path)) for at, (head, path) in named(args, cwd).items())
+    return {at: head + copy for at, head, copy in copies if copy}
 
 
 def frozen_arguments(manifest: Manifest, args: Sequence[str], cwd: str) -> tuple[dict[int, str], list[str]]:
     """The arguments to point at the copy, by position, and the configs that differ."""
+    files = {at: path for at, (_, path) in named(args, cwd).items()}
+    copies = _suspects(manifest) | {path: _copy(manifest, path) for path in files.values()}
+    changed = [path for path, copy in copies.items() if copy and _content(path) != _content(copy)]
+    # Alone in its folder, a snapshot cannot find the files that it includes. So it is used only
+    # if it has changed itself.
+    frozen = {
+        at: arg
+        for at, arg in all_frozen(manifest, args, cwd).items()
+        if files[at] in changed or (changed and files[at] not in manifest.named)
+    }
+    return frozen, changed
+
+
+def _copy(manifest: Manifest, path: str) -> str:
     workspace = manifest.workspace
-    changed = list(differing(manifest))
-    copies = {}
-    for at, (head, path) in named(args, cwd).items():
-        if path in manifest.named:
-            # Alone in its folder, a snapshot cannot find the files that it includes.
-            if path in changed:
-                copies[at] = head + workspace.snapshot_of(path)
-        elif os.path.relpath(path, workspace.root) in manifest.files:
-            copies[at] = head + workspace.copy_of(path)
-            if path not in changed and _content(path) != _content(workspace.copy_of(path)):
-                changed.append(path)
-    return (copies, changed) if changed else ({}, [])
+    if path in manifest.named:
+        return workspace.snapshot_of(path)
+    return workspace.copy_of(path) if os.path.relpath(path, workspace.root) in manifest.files else ""
 
 
 def _content(path: str) -> bytes | None:

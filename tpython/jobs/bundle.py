@@ -1,0 +1,55 @@
+"""`sweep --archive`: a sweep's specification, code, logs and results in one file to pass on."""
+
+from __future__ import annotations
+
+import csv
+import io
+import os
+import tarfile
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from tpython import store
+from tpython.command import shell
+from tpython.jobs import submissions
+from tpython.jobs.ledger import Ledger
+from tpython.jobs.records import Job
+from tpython.workspace import archive, provenance
+from tpython.workspace.restore import VERSION_HEADER
+
+
+def write(book: Ledger, kind: str, jobs: Sequence[Job]) -> str:
+    """Returns the new file's path. It holds no environment, and nothing that git ignores."""
+    stem = f"{book.name.replace('/', '_')}-{time.strftime('%Y%m%d-%H%M%S')}"
+    path, run = f"{stem}.tar.gz", book.runs[kind]
+    with tarfile.open(path, "x:gz", pax_headers={VERSION_HEADER: str(store.VERSION)}) as bundle:
+
+        def add(name: str, content: bytes) -> None:
+            member = tarfile.TarInfo(f"{stem}/{name}")
+            member.size, member.mtime = len(content), int(time.time())
+            bundle.addfile(member, io.BytesIO(content))
+
+        add(os.path.basename(run["file"]), run["text"].encode())
+        add("results.csv", _results(jobs))
+        code = {}
+        with suppress(FileNotFoundError):
+            code = archive.read(submissions.code_digest(run["submission"]))
+        for name in sorted(set(code) - provenance.ignored(book.root, code)):
+            add(f"code/{name}", code[name])
+        for job in jobs:
+            if os.path.isfile(job.log):
+                with open(job.log, "rb") as log:
+                    bundle.addfile(bundle.gettarinfo(arcname=f"{stem}/logs/{job.point}.txt", fileobj=log), log)
+    return path
+
+
+def _results(jobs: Sequence[Job]) -> bytes:
+    table = io.StringIO()
+    writer = csv.writer(table)
+    writer.writerow(["point", "job", "state", "exit_code", "seconds", "peak_gpu_mem_mib", "arguments"])
+    for job in jobs:
+        seconds = round(job.ended - job.started, 1) if job.started and job.ended else ""
+        words = shell.join(filter(None, [job.request.target])), shell.join(job.request.args)
+        writer.writerow([job.point, job.id, job.state, job.exit_code, seconds, job.peak_gpu_mem, " ".join(words).strip()])
+    return table.getvalue().encode()

@@ -1,0 +1,1 @@
+"""Send the same launch to a SLURM cluster."""

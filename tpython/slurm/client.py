@@ -1,0 +1,108 @@
+"""The only caller of SLURM's programs."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from tpython import programs
+from tpython.command.interpreter import locate
+from tpython.environment import JOB_ID, RUN_TAG, Env
+from tpython.errors import TpythonError
+
+_LIMIT = 30
+_KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")
+_OF_AN_OUTER_JOB = ("SLURM", "SRUN_", "PMI_", "PMIX_", "PET_", "TORCHELASTIC_")
+_DEVICES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK")
+
+
+class NoAnswerError(TpythonError):
+    """What was asked for may or may not have been done."""
+
+
+class Entry(NamedTuple):
+    state: str
+    reason: str
+
+
+class Node(NamedTuple):
+    cpus: int
+    memory_mib: int
+    gpus: int
+
+
+def for_new_job(env: Mapping[str, str]) -> Env:
+    """The caller's environment, less its GPUs and whatever belongs to a job around it."""
+    outer = _OF_AN_OUTER_JOB if "SLURM_JOB_ID" in env else ()
+    return {
+        name: value
+        for name, value in env.items()
+        if name in _KEPT or not (name.startswith(outer) or name in (*_DEVICES, JOB_ID, RUN_TAG))
+    }
+
+
+def find(program: str, env: Mapping[str, str]) -> str:
+    conf = env.get("SLURM_CONF")
+    if conf and not os.path.isfile(conf):  # SLURM's programs would wait a minute for it.
+        raise TpythonError(f"SLURM_CONF names {conf}, which does not exist.", "Correct it, or unset it.")
+    try:
+        return locate(program, env, "/")
+    except TpythonError:
+        raise TpythonError(f"{program} was not found.", "SLURM jobs need one of the cluster's login nodes.") from None
+
+
+def call(words: Sequence[str], env: Mapping[str, str], cwd: str = "/") -> programs.Reply:
+    argv = [find(words[0], env), *words[1:]]
+    # These would change which jobs are listed or cancelled, and how they are named.
+    ours = {n: v for n, v in env.items() if words[0] == "sbatch" or not n.startswith(("SQUEUE_", "SCANCEL_"))}
+    try:
+        reply = programs.run(argv, env=ours, cwd=cwd, limit=_LIMIT)
+    except subprocess.TimeoutExpired:
+        raise NoAnswerError(f"{words[0]} got no answer from SLURM in {_LIMIT} s.", "Try again later.") from None
+    if reply.code:
+        said = reply.err.strip() or reply.out.strip() or f"{words[0]} exited with code {reply.code}"
+        if re.search("Unable to contact|timed out|Zero Bytes|Connection refused", said):
+            raise NoAnswerError(f"SLURM does not answer: {said}", "Try again later.")
+        raise TpythonError(f"SLURM refused: {said}")
+    return reply
+
+
+def submit_held(options: Sequence[str], script: str, env: Mapping[str, str], cwd: str) -> tuple[str, str]:
+    """The job's number, and SLURM's own words. Held, a job whose answer was lost never runs."""
+    try:
+        reply = call(["sbatch", *options, "--hold", script], env, cwd)
+    except NoAnswerError as error:
+        fix = "Nothing will run. If squeue later shows the job as held, cancel it with scancel."
+        raise NoAnswerError(error.cause, fix) from None
+    if not (found := re.search(r"(?m)^(?:Submitted batch job )?(\d+)\b", reply.out)):
+        raise TpythonError(f"sbatch gave no job number: {(reply.out + reply.err).strip()}", "Check --sbatch.")
+    return found[1], (reply.err + reply.out).strip()
+
+
+def queue(env: Mapping[str, str], only: str = "") -> dict[str, Entry]:
+    """All of the user's jobs that SLURM still knows, in one query."""
+    which = f"--jobs={only}" if only else f"--user={os.getuid()}"
+    words = ["squeue", "--noheader", "--all", "--array", "--states=all", which, "--format=%i|%T|%r"]
+    rows = (line.strip().split("|", 2) for line in call(words, env).out.splitlines())
+    return {row[0]: Entry(row[1], row[2]) for row in rows if len(row) == 3}
+
+
+def nodes(names: str, env: Mapping[str, str]) -> list[Node]:
+    found = []
+    for line in call(["scontrol", "--oneliner", "show", "node", names], env).out.splitlines():
+        fields = dict(re.findall(r"(?:^| )(\w+)=(\S*)", line))
+        if "CPUTot" in fields:
+            gres = re.sub(r"\([^)]*\)", "", fields.get("Gres", ""))
+            gpus = sum(map(int, re.findall(r"(?:^|,)gpu(?::[^:,]+)*:(\d+)(?=,|$)", gres)))
+            memory = int(fields.get("RealMemory", 0)) - int(fields.get("MemSpecLimit", 0))
+            found.append(Node(int(fields.get("CPUEfctv", fields["CPUTot"])), memory, gpus))
+    return found
+
+
+def array_limit(env: Mapping[str, str]) -> int:
+    config = call(["scontrol", "show", "config"], env).out
+    limits = re.findall(r"(?:MaxArraySize\s*=\s*|max_array_tasks=)(\d+)", config)
+    return min(map(int, limits), default=1001)

@@ -1,0 +1,75 @@
+"""What tpython does on a node, for the script of a job that SLURM has started there."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+
+from topology import cpulist, shares, sysfs
+from tpython import host, locks, paths, text
+from tpython.errors import TpythonError
+from tpython.jobs import ending, records, submissions
+from tpython.launch import code
+from tpython.slurm import client, script, tracking
+from tpython.slurm.client import Entry
+from tpython.workspace import configs, layout, links
+
+
+def starting(job_id: int) -> int:
+    """Exits with NO_DRIFT unless the job must read its configs from the copy."""
+    job = tracking.update(records.read(job_id), Entry("RUNNING", ""))
+    submission = submissions.read(job.submission)
+    if not submission.workspace:
+        return script.NO_DRIFT
+    locks.release(submissions.enter(submission.token, submissions.RUNNING))  # Wait if it is being emptied.
+    manifest = layout.read_manifest(submission.workspace.folder)
+    links.add(submission.workspace, manifest.files, with_code=False)
+    frozen, changed = configs.frozen_arguments(manifest, job.request.args, submission.context.cwd)
+    if changed:
+        text.say(code.changed_note(changed))
+        with records.owning(job_id, paths.CLUSTER) as owned:
+            if owned:
+                records.write(owned._replace(changed_configs=tuple(changed)))
+    return 0 if frozen else script.NO_DRIFT
+
+
+def ended(job_id: int) -> None:
+    job, entry = records.read(job_id), None
+    with suppress(TpythonError):
+        entry = client.queue(os.environ, job.slurm_id).get(job.slurm_id)
+    if not entry or entry.state == "RUNNING":
+        stopped = tracking.read_status(job).last == "stopped-exit"
+        entry = Entry("TIMEOUT", "") if stopped and entry else None
+    elif job.request.requeue:
+        return  # It may have been preempted and be about to run again. A later verb will see.
+    elif entry.state == "COMPLETING":  # This script still runs, so SLURM is ending the job.
+        entry = Entry("TIMEOUT" if entry.reason == "TimeLimit" else "CANCELLED", "")
+    tracking.update(job, entry)
+    if job.point and submissions.must_brake(job.submission):
+        _hold_the_rest(job.submission)
+    with suppress(ChildProcessError):  # SLURM would end a notifier along with this script.
+        while True:
+            os.wait()
+
+
+def _hold_the_rest(token: str) -> None:
+    submission = submissions.read(token)
+    waiting = [job for job in map(records.read, submission.ids) if job.state == "queued"]
+    if waiting:
+        text.say(f"{submissions.BRAKE_REASON}, so the rest are held.")
+        with suppress(TpythonError):
+            tracking.set_held(waiting, True)
+        ending.tell_of_brake(submission)
+
+
+def share(ranks: int, counts: Sequence[str]) -> str:
+    """The words that put this rank on its part of the CPUs that SLURM granted."""
+    cores = sysfs.within(host.hardware(False).cores, frozenset(os.sched_getaffinity(0)))
+    part = shares.split(cores, ranks)[int(os.environ["LOCAL_RANK"])]
+    cpus = sysfs.cpus_of(part)
+    # Where SLURM binds nothing, the mask is wider than the grant.
+    most = max(1, int(os.environ.get("SLURM_CPUS_ON_NODE", len(cpus) * ranks)) // ranks)
+    values = {"OMP_NUM_THREADS": min(most, len(part)), "PYTHON_CPU_COUNT": min(most, len(cpus))}
+    settings = [f"{name}={values[name]}" for name in counts]
+    return " ".join(["env", *settings, "taskset", "-c", cpulist.render(cpus)])

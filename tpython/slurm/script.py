@@ -1,0 +1,177 @@
+"""Render sbatch scripts and srun lines from a plan."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tpython import paths
+from tpython.command import build, ranks, script, shell
+from tpython.command.build import Code
+from tpython.command.program import Program
+from tpython.errors import usage
+from tpython.jobs.submissions import Context
+from tpython.plan import Placement, Plan
+from tpython.request import Request
+
+WARNING = 120
+NO_DRIFT = 3  # What the step `starting` exits with when no config has changed.
+
+# Node names need not resolve, so the address is asked of SLURM.
+_MEET = (
+    'first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1); '
+    'at=$(scontrol show node "$first" | sed -n "s/.*NodeAddr=\\([^ ]*\\).*/\\1/p"); '
+    'export PET_MASTER_ADDR="${at:-$first}" PET_NODE_RANK="$SLURM_NODEID" '
+    'PET_MASTER_PORT="$((20000 + SLURM_JOB_ID % 9000))"; '
+)
+# USR1 goes to every process of the step. Only those that handle it should notice.
+_SHRUG = 'trap "" USR1; '
+
+_RUN = """\
+job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
+job=${job:-$SLURM_JOB_ID}
+stopped= warned=
+trap 'stopped=1' TERM
+"""
+_WAIT = """\
+run &
+step=$!
+while wait "$step"; code=$?; kill -0 "$step" 2>/dev/null; do {meanwhile}; done
+"""
+_REQUEUE_TRAP = """\
+# SLURM warns this script; it warns the job, and requeues it once that has saved and ended.
+trap 'warned=$SECONDS; scancel --signal=USR1 "$job"' USR1
+"""
+_UNTIL_THE_LIMIT = (
+    '\n  if [[ $warned && ! $stopped ]] && ((${{SLURM_RESTART_COUNT:-0}} < {most})); then\n'
+    '    while kill -0 "$step" 2>/dev/null && ((SECONDS - warned < {seconds})); do sleep 1; done\n'
+    "    break\n  fi\n  :"
+)
+_REQUEUE = """\
+if [[ $warned && ! $stopped ]]; then
+  if ((${{SLURM_RESTART_COUNT:-0}} < {most})); then
+    echo "tpython: near the time limit, so the job is requeued." >&2
+    note requeued
+    scontrol requeue "$job" && sleep 60
+    [[ $stopped ]] && exit 0
+  fi
+  echo "tpython: near the time limit, and no requeue is left." >&2
+  stopped=1
+  ((code)) || code=138
+fi
+"""
+
+
+class Tracked(NamedTuple):
+    """What a submitted job's script has beyond a printed one."""
+
+    job_id: int
+    drifted: Plan | None = None  # The plan for when configs have changed since the submission.
+    completed: Sequence[str] = ()
+
+
+def plan_for(request: Request, program: Program, context: Context, code: Code, *, logged: bool = True) -> Plan:
+    pin = ""
+    if request.ddp and request.cpu_range != "none":
+        threads = [name for name in ("OMP_NUM_THREADS", "PYTHON_CPU_COUNT") if name not in context.env]
+        share = shell.join(paths.step("share", str(request.ddp), *threads))
+        pin = f'set -- $({share} 2>/dev/null) "$@"; '
+    placement = Placement(granted=request.ngpus or 0)
+    port = 20000 + int.from_bytes(os.urandom(2), "big") % 9000
+    plan = build.build(request, program, placement, code, context.env, logged=logged, pin=pin, port=port)
+    if request.cpus and not request.ddp and "OMP_NUM_THREADS" not in context.env:
+        plan.env["OMP_NUM_THREADS"] = str(request.cpus)
+    first = _MEET * (request.nodes > 1) + _SHRUG * bool(request.requeue and logged)
+    return plan._replace(argv=("sh", "-c", f'{first}exec "$@"', "node", *plan.argv)) if first else plan
+
+
+def srun_line(plan: Plan, options: Sequence[str], here: str) -> str:
+    return shell.one_line(plan._replace(argv=("srun", *options, *plan.argv)), here)
+
+
+def batch_options(request: Request, log: str) -> list[str]:
+    requeue = ["--requeue", f"--signal=B:USR1@{WARNING}"] if request.requeue else ["--no-requeue"]
+    return [f"--output={log}", "--open-mode=append", *requeue]
+
+
+def header(options: Sequence[str], free: Sequence[str]) -> list[str]:
+    """`free` are the user's own options, which come last and so win."""
+    return ["#!/bin/bash", *(f"#SBATCH {_directive(option)}" for option in (*options, *free))]
+
+
+def _directive(option: str) -> str:
+    if not option.isprintable():
+        raise usage(f"SLURM cannot take the control characters in {option!r}.", "Use another name or path.")
+    flag, equals, value = option.partition("=")
+    if not re.fullmatch(r"[\w-]+", flag):
+        return option if re.fullmatch(r"[\w ,.:-]+", option) else _quoted(option)
+    return option if re.fullmatch(r"[\w@%+=:,./\[\]-]*", value) else flag + equals + _quoted(value)
+
+
+def _quoted(value: str) -> str:
+    return '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
+
+
+def body(request: Request, plan: Plan, before: Sequence[str], after: Sequence[str], tracked: Tracked | None) -> list[str]:
+    lines = ["", *before, _RUN.rstrip("\n")]
+    if tracked:
+        lines += _bookkeeping(tracked, plan)
+    elif request.requeue:
+        lines.append("note() { :; }")
+    lines += [f"cd {script.word(plan.cwd)} || {{ code=125; finish; }}" if tracked else f"cd {script.word(plan.cwd)} || exit 125"]
+    if tracked and tracked.completed:
+        asked = f"{shell.join(tracked.completed)} </dev/null >/dev/null 2>&1"
+        lines.append(f"if {asked}; then note complete; code=0; finish; fi")
+    lines += [
+        '[[ $SLURM_CPUS_PER_TASK ]] && export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK',
+        "srun=(srun --export=ALL --kill-on-bad-exit=1)",
+    ]
+    if request.nodes <= 1:
+        lines += [
+            "# Straight into the log, since srun would cut long lines.",
+            'log=$(readlink "/proc/$$/fd/1")',
+            '[[ -f $log && $log != *\\\\* ]] && srun+=(--open-mode=append "--output=${log//%/%%}")',
+        ]
+    lines += ["run() {", *_run_lines(plan, tracked), "}"]
+    meanwhile = ":"
+    if request.requeue:
+        lines.append(_REQUEUE_TRAP.rstrip("\n"))
+        meanwhile = _UNTIL_THE_LIMIT.format(most=request.requeue, seconds=WARNING - 15)
+    lines.append(_WAIT.format(meanwhile=meanwhile).rstrip("\n"))
+    if tracked and plan.ranked:
+        lines.append(f'((code)) && [[ -s ${ranks.RANK_EXITS} ]] && code=$(head -n 1 "${ranks.RANK_EXITS}")')
+    if request.requeue:
+        lines.append(_REQUEUE.format(most=request.requeue).rstrip("\n"))
+    return [*lines, *after, "finish" if tracked else 'exit "$code"', ""]
+
+
+def _run_lines(plan: Plan, tracked: Tracked | None) -> list[str]:
+    def command(plan: Plan) -> str:
+        settings = script.command(plan._replace(argv=()))
+        return f'{settings} exec "${{srun[@]}}" {" ".join(map(script.word, plan.argv))}'.strip()
+
+    drifted = [f"  ((drift == {NO_DRIFT})) || {command(tracked.drifted)}"] if tracked and tracked.drifted else []
+    return [*drifted, f"  {command(plan)}"]
+
+
+def _bookkeeping(tracked: Tracked, plan: Plan) -> list[str]:
+    folder, job_id = paths.job(tracked.job_id), str(tracked.job_id)
+    status, exits = shell.quote(f"{folder}/status"), shell.quote(f"{folder}/rank_exits")
+    # A node may lack tpython. The next verb on a login node then does its part.
+    there = f"[[ -x {shell.quote(paths.step()[0])} && -f {shell.quote(paths.step()[1])} ]]"
+    return [
+        "# The outcome is written here, so that it outlives SLURM's memory of the job.",
+        f'note() {{ echo "1 $(date +%s) $*" >>{status}; }}',
+        "finish() {",
+        '  note "${stopped:+stopped-}exit" "$code"',
+        f"  {there} && {shell.join(paths.step('ended', job_id))}",
+        '  exit "$code"',
+        "}",
+        f"export TPYTHON_HOME={shell.quote(paths.home())} TPYTHON_JOB_ID={job_id}",
+        *([f"export {ranks.RANK_EXITS}={exits}; rm -f {exits}"] if plan.ranked else []),
+        'note running "$SLURM_JOB_NODELIST"',
+        f"{there} && {shell.join(paths.step('starting', job_id))}",
+        "drift=$?",
+    ]
