@@ -121,7 +121,12 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         switch("force", "run although a GPU is busy or unchecked"),
         Flag("ddp", "N", at_least(1, 1024), "N ranks; what tpython_ddpN means"),
         _choice("launcher", ("torchrun", "direct"), "direct starts the ranks without torchrun"),
-        Flag("cpu_range", "parse_gpus|none|LIST", _cpu_range, "the GPUs' cores, no pinning, or these CPUs"),
+        Flag(
+            "cpu_range",
+            "parse_gpus|none|LIST",
+            _cpu_range,
+            "the GPUs' cores, no pinning, or these CPUs",
+        ),
     ),
     "Code and environment": (
         _toggle("new_dir", "freeze the code (default 1)"),

@@ -87,6 +87,8 @@ class Request(NamedTuple):
     @property
     def label(self) -> str:
         """The job's name. Other users see it, so by default it holds no argument."""
-        return self.name or self.target.rstrip("/").rpartition("/")[2] or (
-            "shell" if self.kind == "each" else "python"
+        return (
+            self.name
+            or self.target.rstrip("/").rpartition("/")[2]
+            or ("shell" if self.kind == "each" else "python")
         )

@@ -97,7 +97,9 @@ def _refuse_untrusted(path: str, names: list[str]) -> None:
 
 
 def _read(table: Table) -> dict[str, Any]:
-    table.allow([*_QUANTITIES, "meta_scripts", "gpu_order", "launch", "workspace", "cpu_map", "slurm"])
+    table.allow(
+        [*_QUANTITIES, "meta_scripts", "gpu_order", "launch", "workspace", "cpu_map", "slurm"]
+    )
     fields: dict[str, Any] = {
         key: table.convert(key, parse) for key, parse in _QUANTITIES.items() if key in table.data
     }
@@ -109,7 +111,9 @@ def _read(table: Table) -> dict[str, Any]:
             raise table.wrong("gpu_order", "a list of different GPU indices")
     workspace = table.table("workspace")
     workspace.allow(("copy", "link", "dir"))
-    fields |= {f"workspace_{k}": workspace.items(k, str) for k in ("copy", "link") if k in workspace.data}
+    fields |= {
+        f"workspace_{k}": workspace.items(k, str) for k in ("copy", "link") if k in workspace.data
+    }
     if folder := workspace.get("dir", str, ""):
         beside = os.path.dirname(table.path)
         fields["workspace_dir"] = os.path.abspath(os.path.join(beside, os.path.expanduser(folder)))
@@ -127,7 +131,9 @@ def _cpu_map(entry: Table) -> dict[str, Any]:
         if not lists or not all(map(cpulist.parse, lists)):
             raise ValueError
     except ValueError:
-        raise entry.wrong("cpus", 'one CPU list for each GPU, as in ["0-5,64-69", "6-11"]') from None
+        raise entry.wrong(
+            "cpus", 'one CPU list for each GPU, as in ["0-5,64-69", "6-11"]'
+        ) from None
     host = paths.hostname().lower()
     patterns = entry.items("hosts", str) if "hosts" in entry.data else ("*",)
     if any(fnmatchcase(name, p.lower()) for p in patterns for name in (host, host.split(".")[0])):

@@ -99,9 +99,9 @@ def pack(value: NamedTuple) -> Json:
 
 def unpack(kind: type[_Value], data: Json, **parts: object) -> _Value:
     """The reverse of `pack`. Fields that a later release added are passed over."""
-    fields = {name: _frozen(data[name]) for name in data if name in kind._fields}
+    fields = {name: frozen(data[name]) for name in data if name in kind._fields}
     return kind(**fields | parts)  # type: ignore[call-overload, no-any-return]
 
 
-def _frozen(value: object) -> object:
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+def frozen(value: object) -> object:
+    return tuple(map(frozen, value)) if isinstance(value, list) else value

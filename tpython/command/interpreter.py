@@ -25,7 +25,11 @@ def locate(name: str, env: Mapping[str, str], cwd: str) -> str:
             return path
     if name and any(map(os.path.exists, candidates)):
         raise TpythonError(f"{name} cannot be run.", "Make it an executable file.", NOT_EXECUTABLE)
-    fix = "Install util-linux, or add --cpu_range none." if name == "taskset" else "Check its name and PATH."
+    fix = (
+        "Install util-linux, or add --cpu_range none."
+        if name == "taskset"
+        else "Check its name and PATH."
+    )
     raise TpythonError(f"{name or repr(name)} was not found.", fix, NOT_FOUND)
 
 
@@ -39,7 +43,9 @@ def find_python(env: Mapping[str, str], cwd: str) -> str | None:
     return None
 
 
-def ask_torch(python: str, env: Mapping[str, str], cwd: str) -> Callable[[], tuple[int, int] | None]:
+def ask_torch(
+    python: str, env: Mapping[str, str], cwd: str
+) -> Callable[[], tuple[int, int] | None]:
     """Start asking. The returned function waits for the version, or None if there is no torch."""
     process = subprocess.Popen(
         [python, "-c", _FIND_TORCH],

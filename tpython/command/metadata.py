@@ -109,4 +109,6 @@ def parse(output: str) -> tuple[str, tuple[tuple[str, tuple[str, ...]], ...]]:
 
 def _words(value: Any) -> tuple[str, ...]:
     values = value if isinstance(value, list) else [value]
-    return tuple(json.dumps(item) if isinstance(item, (dict, list)) else str(item) for item in values)
+    return tuple(
+        json.dumps(item) if isinstance(item, (dict, list)) else str(item) for item in values
+    )

@@ -11,10 +11,11 @@ from tpython.plan import Plan
 WORKSPACE = "/@tpython-workspace@"
 
 
-
 def word(value: str) -> str:
     """Like `quote`, for a word that may hold the stand-in."""
-    return '"$workspace"'.join(quote(part) if part else "" for part in value.split(WORKSPACE)) or "''"
+    return (
+        '"$workspace"'.join(quote(part) if part else "" for part in value.split(WORKSPACE)) or "''"
+    )
 
 
 def command(plan: Plan, separator: str = " ") -> str:
@@ -47,7 +48,13 @@ def render(
             "trap finish EXIT",
             "trap : HUP INT TERM",
         ]
-    lines += ["", f"cd {word(plan.cwd)} || exit 125", "run() {", "  " + command(plan, " \\\n  "), "}"]
+    lines += [
+        "",
+        f"cd {word(plan.cwd)} || exit 125",
+        "run() {",
+        "  " + command(plan, " \\\n  "),
+        "}",
+    ]
     if log:
         tee = f"tee -i -a {quote(log)}"
         lines += [

@@ -118,7 +118,9 @@ def _take_flag(
     name = spelled[2:].replace("-", "_") if spelled.startswith("--") else shorts.get(spelled, "")
     if not (flag := known.get(name)):
         longer = [f"--{other}" for other in known if name and other.startswith(name)]
-        guess = did_you_mean(spelled, longer or (f"--{other}" for other in known), 0 if longer else 0.6)
+        guess = did_you_mean(
+            spelled, longer or (f"--{other}" for other in known), 0 if longer else 0.6
+        )
         own = "The script's own flags go after its name. " if known is FLAGS else ""
         raise usage(f"unknown flag {spelled}.", f"{guess}{own}See --help.")
     if equals:

@@ -40,16 +40,30 @@ def write(book: Ledger, kind: str, jobs: Sequence[Job]) -> str:
         for job in jobs:
             if os.path.isfile(job.log):
                 with open(job.log, "rb") as log:
-                    bundle.addfile(bundle.gettarinfo(arcname=f"{stem}/logs/{job.point}.txt", fileobj=log), log)
+                    bundle.addfile(
+                        bundle.gettarinfo(arcname=f"{stem}/logs/{job.point}.txt", fileobj=log), log
+                    )
     return path
 
 
 def _results(jobs: Sequence[Job]) -> bytes:
     table = io.StringIO()
     writer = csv.writer(table)
-    writer.writerow(["point", "job", "state", "exit_code", "seconds", "peak_gpu_mem_mib", "arguments"])
+    writer.writerow(
+        ["point", "job", "state", "exit_code", "seconds", "peak_gpu_mem_mib", "arguments"]
+    )
     for job in jobs:
         seconds = round(job.ended - job.started, 1) if job.started and job.ended else ""
         words = shell.join(filter(None, [job.request.target])), shell.join(job.request.args)
-        writer.writerow([job.point, job.id, job.state, job.exit_code, seconds, job.peak_gpu_mem, " ".join(words).strip()])
+        writer.writerow(
+            [
+                job.point,
+                job.id,
+                job.state,
+                job.exit_code,
+                seconds,
+                job.peak_gpu_mem,
+                " ".join(words).strip(),
+            ]
+        )
     return table.getvalue().encode()

@@ -16,8 +16,6 @@ from tpython.jobs.records import Job
 from tpython.process import tree
 from tpython.request import Request
 
-NEWEST_FINISHED = 20
-
 
 def all_active() -> list[int]:
     return sorted(job_id for host in records.hosts() for job_id in records.active_ids(host))
@@ -51,7 +49,7 @@ def _sweep(name: str) -> list[int]:
         raise usage(f"there is no job or sweep {name}.", f"{guess}`tpython jobs --all` lists them.")
     every = {job_id for jobs in book.points.values() for job_id in jobs.values()}
     ids = every.intersection([*book.current, *all_active()])
-    return sorted(ids)
+    return sorted(job_id for job_id in ids if os.path.isdir(paths.job(job_id)))
 
 
 def resolve_after(request: Request) -> list[int]:
@@ -65,16 +63,24 @@ def resolve_after(request: Request) -> list[int]:
     return [job.id for job in jobs]
 
 
-def current(job_ids: Iterable[int], *, quiet: bool = False, skip: list[str] | None = None) -> list[Job]:
+def current(
+    job_ids: Iterable[int], *, quiet: bool = False, skip: list[str] | None = None
+) -> list[Job]:
     """Up-to-date records. An unreadable one is an error, unless it is to be skipped."""
     jobs, here = [], paths.hostname()
     for job_id in job_ids:
         try:
             job = records.read(job_id)
-            jobs.append(ending.settle(job_id) if job.host == here and records.is_active(job) else job)
+            jobs.append(
+                ending.settle(job_id) if job.host == here and records.is_active(job) else job
+            )
         except (FileNotFoundError, store.UnreadableError) as error:
             gone = not os.path.isdir(paths.job(job_id))
-            problem = error if isinstance(error, TpythonError) else store.damaged(f"{paths.job(job_id)}/job.json")
+            problem = (
+                error
+                if isinstance(error, TpythonError)
+                else store.damaged(f"{paths.job(job_id)}/job.json")
+            )
             if skip is not None and not gone:
                 skip.append(str(problem))
             elif skip is None and not quiet:
@@ -105,7 +111,9 @@ def _split(jobs: Sequence[Job], doing: str) -> tuple[list[Job], list[Job]]:
     unfinished = [job for job in jobs if not job.finished]
     for job in unfinished:
         if job.host not in (paths.hostname(), paths.CLUSTER):
-            raise TpythonError(f"job {job.id} is on the host {job.host}.", f"Log in there to {doing} it.")
+            raise TpythonError(
+                f"job {job.id} is on the host {job.host}.", f"Log in there to {doing} it."
+            )
     cluster = [job for job in unfinished if job.host == paths.CLUSTER]
     return [job for job in unfinished if job.host != paths.CLUSTER], cluster
 
@@ -145,7 +153,9 @@ def _kill(job_id: int, grace: float | None, reason: str, told: set[tuple[int, in
 def set_held(jobs: Sequence[Job], held: bool) -> list[Job]:
     """Returns those that were changed."""
     before, after = ("queued", "held") if held else ("held", "queued")
-    local, cluster = _split([job for job in jobs if job.state == before], "hold" if held else "release")
+    local, cluster = _split(
+        [job for job in jobs if job.state == before], "hold" if held else "release"
+    )
     changed = []
     for job_id in (job.id for job in local if not job.foreground):
         with records.owning(job_id) as job:

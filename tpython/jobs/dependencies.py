@@ -51,5 +51,7 @@ class Dependencies:
                 except store.UnreadableError:
                     continue
                 if not ending.empty_workspace(submission, ending.to_log(job), job.id):
-                    return Standing(waits=f"for the outputs of job {job.id}, whose sweep is running")
+                    return Standing(
+                        waits=f"for the outputs of job {job.id}, whose sweep is running"
+                    )
         return Standing()

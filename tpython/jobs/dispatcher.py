@@ -77,7 +77,9 @@ class Dispatcher:
             try:
                 moved = self._offer()
             except OSError as error:  # A full disk, say. The jobs stay queued.
-                self._publish(dict.fromkeys((lane.token for lane in self.lanes.values()), str(error)))
+                self._publish(
+                    dict.fromkeys((lane.token for lane in self.lanes.values()), str(error))
+                )
                 moved = False
             if not moved:
                 self.wakeup.sleep()
@@ -171,7 +173,9 @@ class Dispatcher:
         return False
 
     def _stop_lane(self, lane: Lane, never: str) -> None:
-        siblings = [i for other in self.lanes.values() if other.token == lane.token for i in other.jobs]
+        siblings = [
+            i for other in self.lanes.values() if other.token == lane.token for i in other.jobs
+        ]
         self._set_aside(siblings, "skipped" if never else "held", never or submissions.BRAKE_REASON)
         if not never:
             ending.tell_of_brake(_submission(lane.token))
@@ -179,9 +183,16 @@ class Dispatcher:
     def _throttle(self, lane: Lane) -> str:
         if lane.max_parallel:
             running = sum(job.submission == lane.token for job in self.owned.values())
-            return f"{lane.max_parallel} of the sweep run at once" if running >= lane.max_parallel else ""
+            return (
+                f"{lane.max_parallel} of the sweep run at once"
+                if running >= lane.max_parallel
+                else ""
+            )
         most = max(_FEWEST_WITHOUT_GPUS, os.cpu_count() or 1)
-        if not lane.demand.count and sum(not (j.gpus or j.point) for j in self.owned.values()) >= most:
+        if (
+            not lane.demand.count
+            and sum(not (j.gpus or j.point) for j in self.owned.values()) >= most
+        ):
             return f"{most} jobs without GPUs run at once"
         return ""
 
@@ -221,8 +232,15 @@ class Dispatcher:
             job = records.read(job_id)
             if owner is not None and job.state == "queued":
                 job = job._replace(tag=tag, gpus=grant.gpus)
-                start = keeper.Start(job, _submission(job.submission), lane.machine, grant, owner, late=True)
-                ours = [self.lock, self.changes, self.wakeup.fd, *(self.broker.fds if self.broker else ())]
+                start = keeper.Start(
+                    job, _submission(job.submission), lane.machine, grant, owner, late=True
+                )
+                ours = [
+                    self.lock,
+                    self.changes,
+                    self.wakeup.fd,
+                    *(self.broker.fds if self.broker else ()),
+                ]
                 keeper.begin(start, None, (fd for fd in ours if fd >= 0))
                 signal.pthread_sigmask(signal.SIG_SETMASK, ())
                 self._forget(job_id)

@@ -136,7 +136,11 @@ def settle(job_id: int) -> Job:
     if job.state in ("queued", "held") and not job.foreground:
         return job
     with records.owning(job_id) as orphan:
-        return abandon(orphan, "its keeper died, or the machine restarted") if orphan else records.read(job_id)
+        return (
+            abandon(orphan, "its keeper died, or the machine restarted")
+            if orphan
+            else records.read(job_id)
+        )
 
 
 def abandon(job: Job, why: str) -> Job:

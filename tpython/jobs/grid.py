@@ -57,7 +57,9 @@ def read(text: str, path: str, choice: Choice) -> Sweep:
     stem, dot, ending = path.rpartition("/")[2].rpartition(".")
     stem = stem if dot and stem else ending
     is_toml = ending.lower() == "toml" or re.search(r"(?m)^command\s*=\s*[\[\"']", text)
-    sweep = _from_toml(text, path, stem, choice) if is_toml else _from_lines(text, path, stem, choice)
+    sweep = (
+        _from_toml(text, path, stem, choice) if is_toml else _from_lines(text, path, stem, choice)
+    )
     if not sweep.points:
         fix = "Check --only against --list." if choice.only else "Add a command, or exclude less."
         raise usage(f"{path} gives no points.", fix)
@@ -66,7 +68,10 @@ def read(text: str, path: str, choice: Choice) -> Sweep:
 
 def _from_lines(text: str, path: str, stem: str, choice: Choice) -> Sweep:
     if choice.collection or choice.sets or choice.only:
-        raise usage(f"{path} is a list of commands, with no grid.", "Leave out --collection, --set and --only.")
+        raise usage(
+            f"{path} is a list of commands, with no grid.",
+            "Leave out --collection, --set and --only.",
+        )
     lines = [(at, line.strip()) for at, line in enumerate(text.split("\n"), 1)]
     lines = [(at, line) for at, line in lines if line and not line.startswith("#")]
     _refuse_huge(len(lines), path)
@@ -74,14 +79,24 @@ def _from_lines(text: str, path: str, stem: str, choice: Choice) -> Sweep:
     points = []
     for at, line in lines:
         # What is left without the quoted parts shows an open quote, a comment or a continuation.
-        bare = re.sub(r"""\\.|\$'(?:\\.|[^'])*'|'[^']*'|"(?:\\.|[^"\\])*"|(?<=\s)(#).*""", r"_\1", line)
+        bare = re.sub(
+            r"""\\.|\$'(?:\\.|[^'])*'|'[^']*'|"(?:\\.|[^"\\])*"|(?<=\s)(#).*""", r"_\1", line
+        )
         if re.search(r"""['"\\]""", bare):
-            raise usage(f"{path}, line {at}: a quote or a backslash is left open.", "Give one whole command on each line.")
+            raise usage(
+                f"{path}, line {at}: a quote or a backslash is left open.",
+                "Give one whole command on each line.",
+            )
         if choice.extra and bare.endswith(" _#"):
-            raise usage(f"{path}, line {at}: its comment would hide the extra arguments.", "Move it to a line of its own.")
+            raise usage(
+                f"{path}, line {at}: its comment would hide the extra arguments.",
+                "Move it to a line of its own.",
+            )
         seen[line] += 1
         command = f"{line} {shell.join(choice.extra)}".rstrip(" ")
-        points.append(Point(f"line-{_digest([line, seen[line]])}", {"kind": "each", "args": (command,)}))
+        points.append(
+            Point(f"line-{_digest([line, seen[line]])}", {"kind": "each", "args": (command,)})
+        )
     return Sweep(stem, points, {})
 
 
@@ -96,12 +111,17 @@ def _from_toml(text: str, path: str, stem: str, choice: Choice) -> Sweep:
     _check_placeholders(table, command, keys)
     for key, _ in choice.only:
         if key not in keys:
-            raise usage(f"--only names {key}, which is no key of {path}.", did_you_mean(key, keys, 0).strip())
+            raise usage(
+                f"--only names {key}, which is no key of {path}.",
+                did_you_mean(key, keys, 0).strip(),
+            )
     points = {}
     for values in every:
         if _is_wanted(values, choice.only):
             name = _name(values, choice.collection)
-            points[name] = Point(name, _options(_Template(table, command, keys, style, choice.extra), values, name))
+            points[name] = Point(
+                name, _options(_Template(table, command, keys, style, choice.extra), values, name)
+            )
     name = table.convert("name", flags.line) if table.get("name", str, "") else stem
     launch = flags.from_table(table.table("launch"))
     return Sweep(name, list(points.values()), launch, table.get("completed_flag", str, ""))
@@ -129,14 +149,22 @@ def _command(table: Table) -> list[str]:
     except ValueError as error:
         raise table.wrong("command", f"a whole shell command ({str(error).lower()})") from None
     if not words or not isinstance(words, list) or any(isinstance(w, (list, dict)) for w in words):
-        raise table.wrong("command", 'what would follow `tpython`, as in ["train.py", "--epochs", "3"]')
+        raise table.wrong(
+            "command", 'what would follow `tpython`, as in ["train.py", "--epochs", "3"]'
+        )
     return [_word(table, "command", word) for word in words]
 
 
 def _word(table: Table, key: str, value: Any) -> str:
     if isinstance(value, (dict, list)) or "\0" in str(value):
         raise table.wrong(key, "text, numbers, true or false")
-    return str(value).lower() if isinstance(value, bool) else value if isinstance(value, Float) else str(value)
+    return (
+        str(value).lower()
+        if isinstance(value, bool)
+        else value
+        if isinstance(value, Float)
+        else str(value)
+    )
 
 
 def _value(table: Table, key: str, value: Any) -> Value:
@@ -151,7 +179,10 @@ def _leaves(table: Table, prefix: str = "") -> Iterator[tuple[Table, str, str]]:
         if isinstance(value, dict):
             yield from _leaves(table.table(key), f"{prefix}{key}.")
         elif prefix + key == "name":
-            raise usage(f"{table.path}: {table.prefix}name clashes with {{name}}.", 'Put "--name", "{other_key}" in the command.')
+            raise usage(
+                f"{table.path}: {table.prefix}name clashes with {{name}}.",
+                'Put "--name", "{other_key}" in the command.',
+            )
         else:
             yield table, key, prefix + key
 
@@ -162,26 +193,37 @@ def _axes(table: Table) -> dict[str, list[Value]]:
         given = owner.data[key]
         if given == []:
             raise owner.wrong(key, "one value or more")
-        axes[name] = [_value(owner, key, item) for item in (given if isinstance(given, list) else [given])]
+        axes[name] = [
+            _value(owner, key, item) for item in (given if isinstance(given, list) else [given])
+        ]
     return axes
 
 
 def _expand(table: Table, choice: Choice) -> list[Values]:
     axes = _axes(table.table("grid"))
-    includes = [{n: _value(t, k, t.data[k]) for t, k, n in _leaves(entry)} for entry in table.tables("include")]
+    includes = [
+        {n: _value(t, k, t.data[k]) for t, k, n in _leaves(entry)}
+        for entry in table.tables("include")
+    ]
     forced: dict[str, list[Value]] = {}
     for key, typed in choice.sets:
         # The file's spelling of the same number keeps the point's name.
-        forced.setdefault(key, []).append(next((v for v in axes.get(key, ()) if _same(v, typed)), typed))
+        forced.setdefault(key, []).append(
+            next((v for v in axes.get(key, ()) if _same(v, typed)), typed)
+        )
     axes |= forced
     _refuse_huge(math.prod(map(len, axes.values())) + len(includes), table.path)
     excludes = [_axes(entry) for entry in table.tables("exclude")]
     for key in {key for exclude in excludes for key in exclude}.difference(axes):
-        raise usage(f"{table.path}: exclude.{key} is no key of the grid.", did_you_mean(key, axes, 0).strip())
+        raise usage(
+            f"{table.path}: exclude.{key} is no key of the grid.",
+            did_you_mean(key, axes, 0).strip(),
+        )
 
     def excluded(values: Values) -> bool:
         return any(
-            rule and all(any(_same(values[key], one) for one in rule[key]) for key in rule) for rule in excludes
+            rule and all(any(_same(values[key], one) for one in rule[key]) for key in rule)
+            for rule in excludes
         )
 
     grid = _product(axes) if table.table("grid").data or not includes else []
@@ -195,7 +237,10 @@ def _product(axes: Mapping[str, Sequence[Value]]) -> list[Values]:
 
 def _refuse_huge(count: int, path: str) -> None:
     if count > MOST_POINTS:
-        raise usage(f"{path} has {count:,} points, and the most is {MOST_POINTS:,}.", "Split it into several sweeps.")
+        raise usage(
+            f"{path} has {count:,} points, and the most is {MOST_POINTS:,}.",
+            "Split it into several sweeps.",
+        )
 
 
 def _same(one: Value, other: Value) -> bool:
@@ -222,7 +267,10 @@ def _digest(value: object) -> str:
 def _name(values: Values, collection: str) -> str:
     """Safe as a file's name. The digest keeps apart what the readable part does not."""
     items = sorted(values.items())
-    parts = [collection, *(f"{key}-{value if isinstance(value, str) else '-'.join(value)}" for key, value in items)]
+    parts = [
+        collection,
+        *(f"{key}-{value if isinstance(value, str) else '-'.join(value)}" for key, value in items),
+    ]
     readable = re.sub(r"[^A-Za-z0-9._-]+|\.{2,}", "-", "_".join(filter(None, parts)))
     return f"{readable.lstrip('.-')[:80] or 'point'}_{_digest([collection, items])}"
 
@@ -232,7 +280,10 @@ def _check_placeholders(table: Table, command: Sequence[str], keys: set[str]) ->
     for word in command:
         for key in set(re.findall(_PLACEHOLDER, word)) - keys - {"name"}:
             if key.isidentifier() and (guess := did_you_mean(key, [*keys, "name"], 0.7)):
-                raise usage(f"{table.path}: the command has {{{key}}}, which is no key of the grid.", guess.strip())
+                raise usage(
+                    f"{table.path}: the command has {{{key}}}, which is no key of the grid.",
+                    guess.strip(),
+                )
 
 
 class _Template(NamedTuple):
@@ -250,7 +301,10 @@ def _options(template: _Template, values: Values, name: str) -> Options:
     def text_of(found: re.Match[str]) -> str:
         used.add(found[1])
         if found[1] in keys and found[1] not in known:
-            raise usage(f"{table.path}: an included point has no {found[1]}, which the command needs.", "Give it one.")
+            raise usage(
+                f"{table.path}: an included point has no {found[1]}, which the command needs.",
+                "Give it one.",
+            )
         value = known.get(found[1], found[0])
         return value if isinstance(value, str) else ",".join(value)
 
@@ -268,7 +322,9 @@ def _options(template: _Template, values: Values, name: str) -> Options:
     appended: list[str] = []
     for key, value in values.items():
         if key not in used and style == "hydra":
-            appended.append(f"{key}={value if isinstance(value, str) else '[' + ','.join(value) + ']'}")
+            appended.append(
+                f"{key}={value if isinstance(value, str) else '[' + ','.join(value) + ']'}"
+            )
         elif key not in used:
             appended += [f"--{key}", *([value] if isinstance(value, str) else value)]
     args = [*(arg.removeprefix("\0") for arg in options["args"]), *map(str, appended), *extra]

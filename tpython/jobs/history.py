@@ -54,4 +54,8 @@ def changed_code(submission: Submission) -> list[str]:
     if not (submission.workspace and os.path.exists(archive.path_of(digest))):
         return []
     endings = (kinds.CODE | kinds.CONFIG) - {"json"}
-    return [name for name in differences(digest, submission.workspace.root) if kinds.suffix(name) in endings]
+    return [
+        name
+        for name in differences(digest, submission.workspace.root)
+        if kinds.suffix(name) in endings
+    ]

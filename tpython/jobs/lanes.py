@@ -43,7 +43,11 @@ class Lane:
 
     def add(self, job: Job, submission: Submission) -> None:
         out_of_order = bool(self.jobs) and job.id < next(reversed(self.jobs))
-        key = demand.peak_key(job.request, submission.context, submission.sweep) if self.auto else None
+        key = (
+            demand.peak_key(job.request, submission.context, submission.sweep)
+            if self.auto
+            else None
+        )
         self.jobs[job.id] = key
         if out_of_order:
             self.jobs = dict(sorted(self.jobs.items()))
@@ -57,11 +61,15 @@ class Lane:
         if not (key := self.jobs[self.first]):
             return [(self.first, self.demand)]
         known = peaks.known(key.family).commands
-        sizes = {i: known[k.command].memory for i, k in self.jobs.items() if k and k.command in known}
+        sizes = {
+            i: known[k.command].memory for i, k in self.jobs.items() if k and k.command in known
+        }
         lightest = min(sizes, key=sizes.__getitem__, default=0)
         unmeasured = next((job_id for job_id in self.jobs if job_id not in sizes), 0)
         chosen = filter(None, (lightest, unmeasured))
-        return [(job_id, demand.with_measurement(self.demand, self.jobs[job_id])) for job_id in chosen]
+        return [
+            (job_id, demand.with_measurement(self.demand, self.jobs[job_id])) for job_id in chosen
+        ]
 
 
 def in_order(lanes: list[Lane]) -> list[Lane]:
@@ -75,6 +83,12 @@ def in_order(lanes: list[Lane]) -> list[Lane]:
         if not lane.auto:
             return -lane.priority, lane.first, False, 0, 0
         booking = lane.candidates()[0][1].booking
-        return -lane.priority, oldest_auto[lane.priority], not booking.measured, booking.memory, lane.first
+        return (
+            -lane.priority,
+            oldest_auto[lane.priority],
+            not booking.measured,
+            booking.memory,
+            lane.first,
+        )
 
     return sorted(lanes, key=place)

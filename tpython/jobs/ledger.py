@@ -81,5 +81,7 @@ def find(name: str) -> Ledger | None:
     found = [ledger for ledger in every() if ledger.name == name]
     if len(found) > 1:
         where = ", ".join(ledger.root for ledger in found)
-        raise usage(f"there are sweeps named {name} in {where}.", "Run this from one of those projects.")
+        raise usage(
+            f"there are sweeps named {name} in {where}.", "Run this from one of those projects."
+        )
     return found[0] if found else None

@@ -20,12 +20,16 @@ def check(urls: Sequence[str]) -> None:
     try:
         import apprise
     except ImportError:
-        raise usage("--notify needs Apprise.", "Install tpython with its extra: tpython[notify].") from None
+        raise usage(
+            "--notify needs Apprise.", "Install tpython with its extra: tpython[notify]."
+        ) from None
     import logging
 
     logging.getLogger("apprise").disabled = True  # Its complaints would show the URL.
     if not all(apprise.Apprise().add(url) for url in urls):
-        raise usage("Apprise does not understand a --notify URL.", "Try it with `apprise -v -b test URL`.")
+        raise usage(
+            "Apprise does not understand a --notify URL.", "Try it with `apprise -v -b test URL`."
+        )
 
 
 def send(urls: Sequence[str], env: Env, title: str, body: str) -> None:

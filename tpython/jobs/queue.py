@@ -41,7 +41,9 @@ def mention(job_ids: Iterable[int]) -> None:
 
 
 def _append(job_ids: Iterable[int], flags: int) -> None:
-    with open(os.open(changes_path(), os.O_WRONLY | os.O_APPEND | flags, 0o600), "wb", buffering=0) as file:
+    with open(
+        os.open(changes_path(), os.O_WRONLY | os.O_APPEND | flags, 0o600), "wb", buffering=0
+    ) as file:
         file.write("".join(f"{job_id}\n" for job_id in job_ids).encode())
 
 

@@ -95,7 +95,10 @@ def read(job_id: int) -> Job:
     path = f"{paths.job(job_id)}/job.json"
     data = store.read(path)
     with store.understanding(path):
-        parts = {"request": store.unpack(Request, data["request"]), "program": store.unpack(Program, data["program"])}
+        parts = {
+            "request": store.unpack(Request, data["request"]),
+            "program": store.unpack(Program, data["program"]),
+        }
         return store.unpack(Job, data, **parts)
 
 

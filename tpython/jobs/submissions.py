@@ -53,9 +53,13 @@ class Submission(NamedTuple):
 def write(submission: Submission, *, durable: bool) -> None:
     folder, context = paths.private(submission.folder), submission.context
     plain, secret = environment.split_secrets(context.env)
-    store.write(f"{folder}/secrets.json", {"env": secret, "notify": context.notify}, durable=durable)
+    store.write(
+        f"{folder}/secrets.json", {"env": secret, "notify": context.notify}, durable=durable
+    )
     store.write_bytes(f"{folder}/tally", _PENDING * submission.size)
-    stored = submission._replace(context=context._replace(env=plain, notify=()), secret_names=tuple(secret))
+    stored = submission._replace(
+        context=context._replace(env=plain, notify=()), secret_names=tuple(secret)
+    )
     store.write(f"{folder}/submission.json", store.pack(stored), durable=durable)
 
 
@@ -113,7 +117,10 @@ def alone_with(token: str, byte: int) -> Iterator[bool]:
 
 def mark(submission: Submission, job_id: int, letter: str) -> None:
     """One letter for each job: the first of its state, in lower case until all is cleared up."""
-    with suppress(FileNotFoundError), open(f"{submission.folder}/tally", "r+b", buffering=0) as file:
+    with (
+        suppress(FileNotFoundError),
+        open(f"{submission.folder}/tally", "r+b", buffering=0) as file,
+    ):
         locks.take(file.fileno(), wait=True)  # On NFS, a lock is what keeps caches in step.
         os.pwrite(file.fileno(), letter.encode(), job_id - submission.first_id)
         locks.release(os.dup(file.fileno()))

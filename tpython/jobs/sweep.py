@@ -45,7 +45,11 @@ def launches(order: Order) -> list[Launch]:
         shared = {name: value for name, value in point.options.items() if name not in own}
         if (key := tuple(shared.items())) not in resolved:
             beneath = flags.overlay(order.sweep.launch, shared)
-            typed = order.typed | {"queue": True, "wait": False} | ({"workdir": "."} if resolved else {})
+            typed = (
+                order.typed
+                | {"queue": True, "wait": False}
+                | ({"workdir": "."} if resolved else {})
+            )
             resolved[key] = resolve.resolve(typed, beneath=beneath, env=env)
             env = resolved[key].context.env
         launch = resolved[key]
@@ -62,8 +66,7 @@ def _request_of(point: Point, launch: Launch, own: Options, order: Order) -> Req
     return request._replace(name=name, log_file=log_file)
 
 
-def run(order: Order) -> tuple[Ledger, list[int]]:
-    """The sweep's ledger, and the jobs that are new."""
+def run(order: Order) -> Ledger:
     every = launches(order)
     context, kind = every[0].context, ledger.variant(order.extra)
     resolve.refuse_on_slurm(every[0].request, context.env)
@@ -84,7 +87,7 @@ def run(order: Order) -> tuple[Ledger, list[int]]:
         else:
             ledger.write(_with_current(book, order))
         _report(order, standing, fresh)
-        return _with_current(book, order), fresh
+        return _with_current(book, order)
 
 
 def _standing(job_ids: Sequence[int | None]) -> list[str]:
@@ -97,7 +100,9 @@ def _standing(job_ids: Sequence[int | None]) -> list[str]:
             return "succeeded"
         if not job or job.finished or not records.is_active(job):
             return "missing"
-        return "braked" if job.state == "held" and submissions.has_braked(job.submission) else "active"
+        return (
+            "braked" if job.state == "held" and submissions.has_braked(job.submission) else "active"
+        )
 
     return list(map(of, job_ids))
 
@@ -115,7 +120,9 @@ def _mention_changes(book: Ledger, kind: str) -> None:
 
 def _with_current(book: Ledger, order: Order) -> Ledger:
     jobs = book.points[ledger.variant(order.extra)]
-    return book._replace(current=tuple(filter(None, (jobs.get(p.name) for p in order.sweep.points))))
+    return book._replace(
+        current=tuple(filter(None, (jobs.get(p.name) for p in order.sweep.points)))
+    )
 
 
 def _programs(todo: Sequence[Launch]) -> tuple[list[Program], int]:
@@ -136,7 +143,11 @@ def _programs(todo: Sequence[Launch]) -> tuple[list[Program], int]:
 
 
 def _submit(
-    order: Order, points: Sequence[Point], todo: Sequence[Launch], book: Ledger, stale: Sequence[int]
+    order: Order,
+    points: Sequence[Point],
+    todo: Sequence[Launch],
+    book: Ledger,
+    stale: Sequence[int],
 ) -> list[int]:
     request, context, site = todo[0]
     programs, without_gpus = _programs(todo)
@@ -146,11 +157,17 @@ def _submit(
     after = control.resolve_after(request)
     with submit.drafting(context, paths.CLUSTER if request.slurm else "") as draft:
         draft.submission = draft.submission._replace(
-            sweep=order.sweep.name, max_parallel=order.max_parallel or without_gpus, completed_flag=completed_flag
+            sweep=order.sweep.name,
+            max_parallel=order.max_parallel or without_gpus,
+            completed_flag=completed_flag,
         )
-        commands = [(launch.request, program) for launch, program in zip(todo, programs, strict=True)]
+        commands = [
+            (launch.request, program) for launch, program in zip(todo, programs, strict=True)
+        ]
         draft.add(records.new_ids(len(todo)), commands, saved=order.saved, after=after)
-        draft.jobs = [job._replace(point=point.name) for job, point in zip(draft.jobs, points, strict=True)]
+        draft.jobs = [
+            job._replace(point=point.name) for job, point in zip(draft.jobs, points, strict=True)
+        ]
 
         def commit() -> None:
             kind = ledger.variant(order.extra)
@@ -169,7 +186,12 @@ def _submit(
                 submit.activate(draft)
     control.kill(control.current(stale), None, reason="replaced by a later run of the sweep")
     title = f"tpython: sweep {order.sweep.name} submitted"
-    notify.send(context.notify, context.env, title, f"{text.count(len(todo), 'point')} from {paths.hostname()}.")
+    notify.send(
+        context.notify,
+        context.env,
+        title,
+        f"{text.count(len(todo), 'point')} from {paths.hostname()}.",
+    )
     return [job.id for job in draft.jobs]
 
 

@@ -18,7 +18,9 @@ if TYPE_CHECKING:
     from tpython.workspace.freeze import Source
 
 
-def probed(request: Request, program: Program, context: Context, gpus: Sequence[int], count: int) -> Program:
+def probed(
+    request: Request, program: Program, context: Context, gpus: Sequence[int], count: int
+) -> Program:
     """Ask the script, on the first of the `gpus` that it holds. It is going to have `count`."""
     if not program.probes:
         return program
@@ -79,7 +81,9 @@ def locate(
         cwd = workspace.copy_of(cwd if paths.inside(cwd, workspace.root) else workspace.root)
     if request.kind != "module" and program.script and paths.inside(program.script, workspace.root):
         whole_folder = os.path.isdir(os.path.join(context.cwd, request.target))
-        script = workspace.copy_of(os.path.dirname(program.script) if whole_folder else program.script)
+        script = workspace.copy_of(
+            os.path.dirname(program.script) if whole_folder else program.script
+        )
     code = Code(cwd, script, workspace.hook, workspace.commit)
     if not (late or workspace.restored):
         return code, []

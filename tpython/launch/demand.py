@@ -33,7 +33,9 @@ def granted_elsewhere(request: Request, context: Context) -> int | None:
     """How many GPUs the caller already has, if they are not ours to hand out."""
     visible = context.env.get("CUDA_VISIBLE_DEVICES", "")
     in_slurm = "SLURM_JOB_ID" in context.env
-    if wants_no_gpu(request, context) or not (in_slurm or ("MIG-" in visible and request.gpu_words is None)):
+    if wants_no_gpu(request, context) or not (
+        in_slurm or ("MIG-" in visible and request.gpu_words is None)
+    ):
         return None
     if request.gpu_words is not None:
         text.say("inside a SLURM job its own GPUs are kept, so --gpus is passed over.")
@@ -61,7 +63,9 @@ def named_gpus(words: Sequence[str], gpus: Sequence[Gpu]) -> tuple[int, ...]:
         elif entry.startswith("GPU-"):
             matches = [gpu.index for gpu in gpus if gpu.uuid.lower().startswith(entry.lower())]
             if len(matches) != 1:
-                raise usage(f"{entry} names {len(matches)} of this machine's GPUs.", "See `nvidia-smi -L`.")
+                raise usage(
+                    f"{entry} names {len(matches)} of this machine's GPUs.", "See `nvidia-smi -L`."
+                )
             found += matches
         else:
             first, _, last = entry.partition("-")
@@ -73,7 +77,10 @@ def named_gpus(words: Sequence[str], gpus: Sequence[Gpu]) -> tuple[int, ...]:
             raise usage(f"GPU {index} is named twice.", "Name each GPU once.")
         if gpus and index >= len(gpus):
             have = text.name_gpus(range(len(gpus)))
-            raise usage(f"there is no GPU {index}; this machine has {have}.", "Numbers are indices. For a count, use --ngpus.")
+            raise usage(
+                f"there is no GPU {index}; this machine has {have}.",
+                "Numbers are indices. For a count, use --ngpus.",
+            )
     return tuple(found)
 
 
@@ -87,7 +94,9 @@ def demand_of(request: Request, context: Context, machine: Machine) -> Demand:
         return NOTHING
     if not gpus:
         return _without_gpus(request)
-    booking = Booking(0 if request.gpu_mem in (None, "auto") else int(request.gpu_mem or 0), request.per_gpu)
+    booking = Booking(
+        0 if request.gpu_mem in (None, "auto") else int(request.gpu_mem or 0), request.per_gpu
+    )
     usable = context.settings.usable_gpu_mem
     foreground = not (request.queue or request.wait)
     base = Demand(0, (), booking=booking, usable=usable, force=request.force)
@@ -100,7 +109,9 @@ def demand_of(request: Request, context: Context, machine: Machine) -> Demand:
         joins = foreground and not (request.gpu_mem or request.per_gpu)
         demand = base._replace(count=len(among), among=among, named=True, joins_own=joins)
     else:
-        demand = _any_of(request, context, gpus, base._replace(count=request.ngpus or request.ddp or 1))
+        demand = _any_of(
+            request, context, gpus, base._replace(count=request.ngpus or request.ddp or 1)
+        )
         if foreground and JOB_ID in context.env and len(demand.among) == demand.count:
             demand = demand._replace(named=True, joins_own=True)  # A job's own GPUs, from within.
     _check_ranks(request, demand.count)

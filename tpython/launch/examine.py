@@ -19,7 +19,9 @@ def examine(request: Request, context: Context) -> Program:
         interpreter.locate(request.shell or "bash", context.env, context.cwd)
     python = interpreter.find_python(context.env, context.cwd)
     if not python and (request.is_python or request.ddp) and not request.prints_only:
-        raise TpythonError("neither python nor python3 is on PATH.", "Activate an environment.", NOT_FOUND)
+        raise TpythonError(
+            "neither python nor python3 is on PATH.", "Activate an environment.", NOT_FOUND
+        )
     program = Program(python or "python")
     if request.kind == "exec":
         path = interpreter.locate(request.target, context.env, context.cwd)
@@ -54,18 +56,30 @@ def _script(request: Request, cwd: str) -> str:
     path = os.path.join(cwd, request.target)
     if os.path.isdir(path) and os.path.isfile(f"{path}/__main__.py"):
         return os.path.realpath(f"{path}/__main__.py")
-    if os.path.isfile(path) and os.access(path, os.R_OK) and not path.startswith(("/dev/", "/proc/")):
+    if (
+        os.path.isfile(path)
+        and os.access(path, os.R_OK)
+        and not path.startswith(("/dev/", "/proc/"))
+    ):
         return os.path.realpath(path)
     if request.target == "-" or (os.access(path, os.R_OK) and not os.path.isdir(path)):
         return ""  # A pipe, which can be read only once.
     if request.basic:
         return ""  # The line may be meant for another directory.
     if os.path.exists(path):
-        raise usage(f"{request.target} is not a script that can be read.", "Check the path and its permissions.")
+        raise usage(
+            f"{request.target} is not a script that can be read.",
+            "Check the path and its permissions.",
+        )
     folder = os.path.dirname(request.target)
-    beside = os.listdir(os.path.dirname(path)) if os.access(os.path.dirname(path) + "/", os.R_OK) else []
+    beside = (
+        os.listdir(os.path.dirname(path)) if os.access(os.path.dirname(path) + "/", os.R_OK) else []
+    )
     guess = did_you_mean(request.target, (os.path.join(folder, name) for name in beside))
-    raise usage(f"there is no script {request.target} in {cwd}.", f"{guess}For other programs, use `tpython exec`.")
+    raise usage(
+        f"there is no script {request.target} in {cwd}.",
+        f"{guess}For other programs, use `tpython exec`.",
+    )
 
 
 @cache
@@ -94,9 +108,15 @@ def _refuse_ambiguous_gpus(request: Request, found: Declared) -> None:
     )
 
 
-def ask_about_torch(request: Request, program: Program, context: Context) -> Callable[[Program], Program]:
+def ask_about_torch(
+    request: Request, program: Program, context: Context
+) -> Callable[[Program], Program]:
     """Starts asking the job's Python. The returned function adds the answer to a program."""
-    if not request.ddp or request.launcher == "direct" or not interpreter.find_python(context.env, context.cwd):
+    if (
+        not request.ddp
+        or request.launcher == "direct"
+        or not interpreter.find_python(context.env, context.cwd)
+    ):
         return lambda program: program
     version = cache(interpreter.ask_torch(program.python, context.env, context.cwd))
 

@@ -9,17 +9,14 @@ import time
 from collections.abc import Callable, Sequence
 from functools import cache
 
-from topology.machine import Machine
 from tpython import paths, text
 from tpython.command.program import Program
 from tpython.errors import CANNOT_START, TpythonError
 from tpython.jobs import ending, queue, records
 from tpython.jobs.records import Job
-from tpython.jobs.submissions import Context
 from tpython.launch import code, demand, examine, keeper, submit, waiting
 from tpython.launch.resolve import Launch
 from tpython.process import front, terminal, tree
-from tpython.request import Request
 from tpython.sharing.admission import Demand
 from tpython.sharing.broker import Grant
 from tpython.sharing.notices import Claim
@@ -43,6 +40,21 @@ def enqueue(launch: Launch, after: Sequence[int], saved: str = "") -> Job:
 
 def run(launch: Launch, after: Sequence[int], saved: str = "") -> int:
     """The job's exit code, negative for a signal."""
+    return _attend(_ready(launch, after, saved))
+
+
+def detach(launch: Launch) -> Job:
+    """Start the job now, with nobody to watch it."""
+    start = _ready(launch, (), "")
+    job = start.job._replace(gpus=start.grant.gpus)
+    records.write(job)
+    keeper.begin(start, None, ())
+    while records.is_active(job) and ending.settle(job.id).state == "queued":
+        time.sleep(0.005)
+    return job
+
+
+def _ready(launch: Launch, after: Sequence[int], saved: str) -> keeper.Start:
     request, context = launch.request, launch.context
     program = examine.examine(request, context)
     torch = examine.ask_about_torch(request, program, context)
@@ -60,7 +72,9 @@ def run(launch: Launch, after: Sequence[int], saved: str = "") -> int:
                 context.settings.idle_gpu_mem,
                 lambda: Claim((), job_id(), request.label, tag=tag),
             )
-        program = code.probed(request, program, context, grant.gpus, len(grant.gpus) or wanted.count)
+        program = code.probed(
+            request, program, context, grant.gpus, len(grant.gpus) or wanted.count
+        )
         held = _experiment_lock(program) if not request.wait else ()
         with submit.drafting(context) as draft:
             draft.add([job_id()], [(request, program)], saved=saved, after=after)
@@ -75,8 +89,10 @@ def run(launch: Launch, after: Sequence[int], saved: str = "") -> int:
     notes = draft.notes
     if not request.quiet:
         notes = [demand.note_on_machine(request, context, machine, wanted), *notes]
-    start = keeper.Start(job, draft.submission, machine, grant, owner or 0, tuple(filter(None, notes)), held)
-    return _attend(_wait(start, wanted) if request.wait else start)
+    start = keeper.Start(
+        job, draft.submission, machine, grant, owner or 0, tuple(filter(None, notes)), held
+    )
+    return _wait(start, wanted) if request.wait else start
 
 
 def _experiment_lock(program: Program) -> tuple[int, ...]:
@@ -97,12 +113,18 @@ def _wait(start: keeper.Start, wanted: Demand) -> keeper.Start:
         if wanted.count:
             claim = Claim((), job.id, job.name, tag=job.tag)
             idle = context.settings.idle_gpu_mem
-            grant = waiting.in_turn(lambda: demand.with_measurement(wanted, key), start.machine, idle, claim, tell)
+            grant = waiting.in_turn(
+                lambda: demand.with_measurement(wanted, key), start.machine, idle, claim, tell
+            )
             start = start._replace(grant=grant)
     except BaseException as error:
         with submit.uninterrupted():
             skipped = isinstance(error, TpythonError)
-            reason = error.cause.rstrip(".") if isinstance(error, TpythonError) else "stopped while waiting"
+            reason = (
+                error.cause.rstrip(".")
+                if isinstance(error, TpythonError)
+                else "stopped while waiting"
+            )
             ending.conclude(job._replace(state="skipped" if skipped else "killed", reason=reason))
         raise
     return start._replace(late=True)
@@ -128,7 +150,9 @@ def _attend(start: keeper.Start) -> int:
     pty = terminal.open_pty()
     from_front, to_keeper = os.pipe()
     from_keeper, to_front = os.pipe()
-    guard = keeper.begin(start, keeper.Attendance(pty, from_front, to_front), (to_keeper, from_keeper))
+    guard = keeper.begin(
+        start, keeper.Attendance(pty, from_front, to_front), (to_keeper, from_keeper)
+    )
     for fd in (from_front, to_front):
         os.close(fd)
     exit_code = front.Front(to_keeper, from_keeper, pty).run()
@@ -137,5 +161,7 @@ def _attend(start: keeper.Start) -> int:
     os.waitpid(guard, 0)  # The guard ends the job's processes.
     tree.end_family(0)
     ending.settle(start.job.id)
-    text.say(f"the keeper of job {start.job.id} was killed, so the job was ended. Its log is {start.job.log}.")
+    text.say(
+        f"the keeper of job {start.job.id} was killed, so the job was ended. Its log is {start.job.log}."
+    )
     return -signal.SIGKILL if records.read(start.job.id).started else CANNOT_START

@@ -31,8 +31,13 @@ from tpython.workspace import configs, experiment, layout, links, outputs
 if TYPE_CHECKING:
     from psutil import Process
 
-_OUT_OF_MEMORY = (b"CUDA out of memory", b"CUDA error: out of memory", b"CUDA_ERROR_OUT_OF_MEMORY",
-                  b"CUBLAS_STATUS_ALLOC_FAILED", b"RESOURCE_EXHAUSTED")
+_OUT_OF_MEMORY = (
+    b"CUDA out of memory",
+    b"CUDA error: out of memory",
+    b"CUDA_ERROR_OUT_OF_MEMORY",
+    b"CUBLAS_STATUS_ALLOC_FAILED",
+    b"RESOURCE_EXHAUSTED",
+)
 
 
 class Start(NamedTuple):
@@ -74,7 +79,11 @@ def begin(start: Start, attendance: Attendance | None, not_its: Iterable[int]) -
 class Keeper:
     def __init__(self, start: Start, attendance: Attendance | None, to_guard: int) -> None:
         self.start, self.attendance, self.to_guard = start, attendance, to_guard
-        self.job, self.request, self.context = start.job, start.job.request, start.submission.context
+        self.job, self.request, self.context = (
+            start.job,
+            start.job.request,
+            start.submission.context,
+        )
         self.workspace, self.grant = start.submission.workspace, start.grant
         self.notes = [*start.notes, *filter(None, [start.grant.notice])]
         self.held = list(start.held)
@@ -95,7 +104,9 @@ class Keeper:
         except Exception as error:
             self._fail(error)
         if self.job.finished:
-            submissions.mark(self.start.submission, self.job.id, submissions.letter_of(self.job.state).lower())
+            submissions.mark(
+                self.start.submission, self.job.id, submissions.letter_of(self.job.state).lower()
+            )
         if self.grant.posted:
             self.grant.posted.withdraw()
         while self.saver and self.supervisor and self.saver in self.supervisor.helpers:
@@ -115,7 +126,12 @@ class Keeper:
         self._become_caller()
         gpus = self.grant.gpus
         self.job = self.job._replace(
-            state="running", reason="", started=time.time(), gpus=gpus, pid=os.getpid(), born=tree.birth(os.getpid())
+            state="running",
+            reason="",
+            started=time.time(),
+            gpus=gpus,
+            pid=os.getpid(),
+            born=tree.birth(os.getpid()),
         )
         if self.job.point:
             records.write(self.job)
@@ -160,9 +176,13 @@ class Keeper:
         signals.raise_on_ending()
         if prelude.is_complete(self.job, submission, gpus, len(gpus)):
             signals.hold_back()
-            self.job = self.job._replace(state="skipped", reason="already complete", exit_code=0, started=0)
+            self.job = self.job._replace(
+                state="skipped", reason="already complete", exit_code=0, started=0
+            )
             return False
-        self.job, self.workspace, notes = prelude.with_metadata(self.job, submission, gpus, len(gpus))
+        self.job, self.workspace, notes = prelude.with_metadata(
+            self.job, submission, gpus, len(gpus)
+        )
         self.notes += notes
         signals.hold_back()
         return True
@@ -171,13 +191,19 @@ class Keeper:
         request, program, late = self.request, self.job.program, self.start.late
         granted = demand.granted_elsewhere(request, self.context)
         among = min(self.start.submission.max_parallel or 1, self.start.submission.size)
-        placed = placement.place(request, self.start.machine, self.grant, granted=granted, among=among)
+        placed = placement.place(
+            request, self.start.machine, self.grant, granted=granted, among=among
+        )
         if late and self.workspace:
-            links.add(self.workspace, layout.read_manifest(self.workspace.folder).files, with_code=False)
+            links.add(
+                self.workspace, layout.read_manifest(self.workspace.folder).files, with_code=False
+            )
         where, changed = code.locate(request, program, self.context, self.workspace, late=late)
         if changed:
             self.notes.append(code.changed_note(changed))
-        plan = build.build(request, program, placed, where, self.context.env, port=scripts.free_port(program))
+        plan = build.build(
+            request, program, placed, where, self.context.env, port=scripts.free_port(program)
+        )
         cpus = cpulist.render(placed.share.cpus) if placed.share and placed.pinned else ""
         self.job = self.job._replace(cpus=cpus, argv=plan.argv, changed_configs=tuple(changed))
         return placed, plan
@@ -195,8 +221,12 @@ class Keeper:
 
     def _attach(self, log_fd: int) -> None:
         link = self.attendance
-        self.streams = Streams(log_fd, self.job.folder, attended=bool(link), pty=link.pty if link else None)
-        self.supervisor = Supervisor(self.streams, self.to_guard, link.from_front if link else None, self._grace)
+        self.streams = Streams(
+            log_fd, self.job.folder, attended=bool(link), pty=link.pty if link else None
+        )
+        self.supervisor = Supervisor(
+            self.streams, self.to_guard, link.from_front if link else None, self._grace
+        )
         self.supervisor.helpers.add(self.saver)
 
     def _grace(self) -> float:
@@ -217,12 +247,18 @@ class Keeper:
         job = self.job
         where = [text.name_gpus(job.gpus)] if job.gpus else []
         where += [f"CPUs {job.cpus}" if job.cpus else "any CPU"]
-        shown = os.path.relpath(job.log, self.context.cwd) if paths.inside(job.log, self.context.cwd) else job.log
+        shown = (
+            os.path.relpath(job.log, self.context.cwd)
+            if paths.inside(job.log, self.context.cwd)
+            else job.log
+        )
         changes = f"; arguments: {', '.join(plan.changes)}" if plan.changes else ""
         line = f"job {job.id} on {', '.join(where)}, {code.describe(self.workspace)}, log {shown}{changes}"
         self._say(line, routine=True)
 
-    def _supervise(self, executable: str, plan: Plan, env: environment.Env, placed: Placement) -> None:
+    def _supervise(
+        self, executable: str, plan: Plan, env: environment.Env, placed: Placement
+    ) -> None:
         assert self.supervisor and self.streams
         supervisor, watch = self.supervisor, Watch(self._say)
         attempts = 0
@@ -230,18 +266,29 @@ class Keeper:
             try:
                 supervisor.spawn(executable, plan.argv, env, plan.ranked)
             except OSError as error:
-                raise TpythonError(f"cannot run {plan.argv[0]}: {error.strerror}.", code=NOT_EXECUTABLE) from None
+                raise TpythonError(
+                    f"cannot run {plan.argv[0]}: {error.strerror}.", code=NOT_EXECUTABLE
+                ) from None
             if not attempts:
                 self._after_start(watch, placed)
             attempts += 1
-            exit_code = _ranks_code(env.get(ranks.RANK_EXITS, "") if plan.ranked else "", supervisor.wait(self.request.kill_after))
-            self.staying = supervisor.sweep(lambda pids: meter.holders(self.start.machine.gpus, pids))
+            exit_code = _ranks_code(
+                env.get(ranks.RANK_EXITS, "") if plan.ranked else "",
+                supervisor.wait(self.request.kill_after),
+            )
+            self.staying = supervisor.sweep(
+                lambda pids: meter.holders(self.start.machine.gpus, pids)
+            )
             self._flush()
-            stopped = supervisor.why_stopped or (supervisor.interrupted and exit_code and "interrupted")
+            stopped = supervisor.why_stopped or (
+                supervisor.interrupted and exit_code and "interrupted"
+            )
             crowded = exit_code and not stopped and self._ran_out_of_memory_in_company(watch)
             if not exit_code or stopped or crowded or attempts > self.request.retries:
                 break
-            self._say(f"exit code {signals.shell_code(exit_code)}; retry {attempts} of {self.request.retries}.")
+            self._say(
+                f"exit code {signals.shell_code(exit_code)}; retry {attempts} of {self.request.retries}."
+            )
         watch.stop(succeeded=not exit_code and not stopped)
         if supervisor.forced:
             stopped = f"{stopped}, and killed when the grace time ran out"
@@ -255,7 +302,9 @@ class Keeper:
         )
         if crowded:
             self._say("out of GPU memory beside other jobs, so it will run once more, alone.")
-            self.job = self.job._replace(state="queued", alone=True, exit_code=None, ended=0, pid=0, gpus=())
+            self.job = self.job._replace(
+                state="queued", alone=True, exit_code=None, ended=0, pid=0, gpus=()
+            )
 
     def _after_start(self, watch: Watch, placed: Placement) -> None:
         """Whatever the script's first line need not wait for."""
@@ -268,7 +317,10 @@ class Keeper:
         watch.start()
         try:
             commit = self.workspace.commit if self.workspace else ""
-            scripts.save(self.job, scripts.render(self.request, self.job.program, self.context, placed, commit))
+            scripts.save(
+                self.job,
+                scripts.render(self.request, self.job.program, self.context, placed, commit),
+            )
         except OSError as error:
             self._say(f"cannot save the run's script: {error.strerror}. The job goes on.")
 
@@ -287,7 +339,9 @@ class Keeper:
         tree.end_family(self.request.grace)
         self.saver = 0
         self._say(str(error))
-        self.job = self.job._replace(state="failed", reason=error.cause.rstrip("."), exit_code=error.code, started=0)
+        self.job = self.job._replace(
+            state="failed", reason=error.cause.rstrip("."), exit_code=error.code, started=0
+        )
 
     def _flush(self) -> None:
         if self.streams:
@@ -296,15 +350,23 @@ class Keeper:
     def _finish(self) -> None:
         submission = self.start.submission
         if self.workspace and self.workspace != submission.workspace and not self.staying:
-            for note in outputs.close(self.workspace.folder, str(self.job.id), keep=self.workspace.keep).notes:
+            for note in outputs.close(
+                self.workspace.folder, str(self.job.id), keep=self.workspace.keep
+            ).notes:
                 self._say(note)
         if self.staying:
             names = text.some(_name(process) for process in self.staying)
             self._say(f"left running, since they detached themselves and hold no GPU: {names}.")
         if self.job.finished:
             if self.job.started:
-                kept = f"; its copy is kept in {self.workspace.code}" if self.workspace and self.workspace.keep else ""
-                self._say(f"{ending.outcome(self.job._replace(ended=time.time()))}{kept}.", routine=True)
+                kept = (
+                    f"; its copy is kept in {self.workspace.code}"
+                    if self.workspace and self.workspace.keep
+                    else ""
+                )
+                self._say(
+                    f"{ending.outcome(self.job._replace(ended=time.time()))}{kept}.", routine=True
+                )
             ending.conclude(self.job, self._say, submission)
             locks.release(self.start.owner)
         else:
@@ -319,7 +381,11 @@ class Keeper:
         supervisor = self.supervisor
         if self.streams and supervisor:
             supervisor.interrupted = False
-            while not self.streams.delivered(0.1) and not supervisor.why_stopped and not supervisor.interrupted:
+            while (
+                not self.streams.delivered(0.1)
+                and not supervisor.why_stopped
+                and not supervisor.interrupted
+            ):
                 supervisor.step(0)
             self.streams.delivered(0.5)
             self.streams.detach()

@@ -32,5 +32,7 @@ def with_metadata(
         experiment.create(program.experiment)
         source = code.source_of([(job.request, program)], context)
         if workspace and source.saved:
-            workspace = code.freeze_for(job.request, source, context, f"{submission.token}-{paths.token()}")
+            workspace = code.freeze_for(
+                job.request, source, context, f"{submission.token}-{paths.token()}"
+            )
     return job, workspace, code.notes_on(workspace, program)

@@ -20,19 +20,26 @@ def render(launch: Launch, here: str) -> str:
     if note := demand.note_on_machine(request, context, machine, wanted):
         text.say(note)
     grant, free = _would_get(launch, machine, wanted)
-    placed = placement.place(request, machine, grant, granted=demand.granted_elsewhere(request, context))
+    placed = placement.place(
+        request, machine, grant, granted=demand.granted_elsewhere(request, context)
+    )
     program = torch(program)
     if request.taskset_debug:
         from tpython.workspace import freeze, git
 
         commit = git.head(freeze.find_root(context.cwd, program.script)[0])()
-        program = code.probed(request, program, context, grant.gpus if free else (), placed.gpu_count)
+        program = code.probed(
+            request, program, context, grant.gpus if free else (), placed.gpu_count
+        )
         return scripts.render(request, program, context, placed, commit)
     if program.probes:
         text.say("this line lacks what --write_metas would add; --taskset_debug asks the script.")
     where, port = build.Code(context.cwd), scripts.free_port(program)
     plan = build.build(request, program, placed, where, context.env, logged=False, port=port)
-    return shell.one_line(plan._replace(env={**scripts.activated(request, context), **plan.env}), here) + "\n"
+    return (
+        shell.one_line(plan._replace(env={**scripts.activated(request, context), **plan.env}), here)
+        + "\n"
+    )
 
 
 def _would_get(launch: Launch, machine: Machine, wanted: Demand) -> tuple[Grant, bool]:

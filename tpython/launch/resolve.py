@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import resource
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from tpython import environment, flags, host, settings, text
@@ -13,9 +14,7 @@ from tpython.jobs.submissions import Context
 from tpython.request import Request
 from tpython.userfile import Table
 
-_ONLY_FOR_SLURM = (
-    "nodes partition account qos constraint nodelist exclude comment cpus mem requeue sbatch"
-).split()
+_ONLY_FOR_SLURM = ["nodes", "partition", "account", "qos", "constraint", "nodelist", "exclude", "comment", "cpus", "mem", "requeue", "sbatch"]
 _NOT_FOR_SLURM = ("gpu_mem", "per_gpu", "retries", "kill_after")
 
 
@@ -25,7 +24,9 @@ class Launch(NamedTuple):
     site: tuple[Table, ...] = ()
 
 
-def resolve(typed: Options, *, beneath: Options | None = None, env: environment.Env | None = None) -> Launch:
+def resolve(
+    typed: Options, *, beneath: Options | None = None, env: environment.Env | None = None
+) -> Launch:
     """`beneath` lies between the settings and what was `typed`. Changes to --workdir."""
     beneath = beneath or {}
     if workdir := typed.get("workdir") or beneath.get("workdir"):
@@ -51,7 +52,9 @@ def resolve(typed: Options, *, beneath: Options | None = None, env: environment.
         notify.check(request.notify)
     os.umask(umask := os.umask(0o077))
     open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    context = Context(cwd, env, config.settings, umask, host.allowed_cpus(), open_files, request.notify)
+    context = Context(
+        cwd, env, config.settings, umask, host.allowed_cpus(), open_files, request.notify
+    )
     places = {
         name: os.path.abspath(os.path.expanduser(path))
         for name in ("log_file", "taskset_scripts_dir")
@@ -64,7 +67,9 @@ def _here() -> str:
     try:
         return os.getcwd()
     except FileNotFoundError:
-        raise TpythonError("the current directory has been deleted.", "Change to another.") from None
+        raise TpythonError(
+            "the current directory has been deleted.", "Change to another."
+        ) from None
 
 
 def _enter(folder: str) -> None:
@@ -104,7 +109,9 @@ def _check(request: Request, given: Options) -> Request:
     if (request.hold or request.after) and not request.wait:
         request = request._replace(queue=True)
     if request.cwd == "copy" and not request.new_dir:
-        raise usage("--cwd copy needs a copy, which --new_dir 0 turns off.", "Leave out one of them.")
+        raise usage(
+            "--cwd copy needs a copy, which --new_dir 0 turns off.", "Leave out one of them."
+        )
     if request.kind == "prompt" or request.target == "-":
         if not request.prints_only and (request.ddp or request.queue or request.slurm):
             raise usage("there is no script to run.", "Name a script, or a module with -m.")
@@ -112,13 +119,15 @@ def _check(request: Request, given: Options) -> Request:
     if request.nodes > 1 and request.launcher == "direct":
         raise usage("--launcher direct works on one node.", "Leave it out to use torchrun.")
     if request.nodes > 1 and not request.ddp:
-        raise usage("--nodes needs a number of ranks for each node.", "Use tpython_ddpN or --ddp N.")
+        raise usage(
+            "--nodes needs a number of ranks for each node.", "Use tpython_ddpN or --ddp N."
+        )
     if given.get("time") and not request.slurm:
         text.say("--time is only for --slurm, and has no effect here. --kill_after stops a job.")
     return request
 
 
-def refuse_on_slurm(request: Request, env: environment.Env) -> None:
+def refuse_on_slurm(request: Request, env: Mapping[str, str]) -> None:
     """Running by hand on a cluster's node takes what SLURM has given to others."""
     if request.allow_on_slurm or request.slurm:
         return
@@ -135,7 +144,7 @@ def refuse_on_slurm(request: Request, env: environment.Env) -> None:
     )
 
 
-def _has_cluster(env: environment.Env) -> bool:
+def _has_cluster(env: Mapping[str, str]) -> bool:
     usual = ("/etc/slurm", "/etc/slurm-llnl", "/run/slurm/conf", "/usr/local/etc")
     files = [env.get("SLURM_CONF", ""), *(f"{folder}/slurm.conf" for folder in usual)]
     if not (env.get("SLURM_CONF_SERVER") or any(map(os.path.isfile, files))):

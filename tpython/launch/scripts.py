@@ -28,7 +28,9 @@ def free_port(program: Program) -> int:
         return int(probe.getsockname()[1])
 
 
-def freezing(request: Request, program: Program, context: Context) -> tuple[Workspace | None, list[str]]:
+def freezing(
+    request: Request, program: Program, context: Context
+) -> tuple[Workspace | None, list[str]]:
     """A stand-in for the workspace, and the lines of shell that make the real one."""
     lines = [f"cd {shell.quote(context.cwd)} || exit 125"]
     if program.experiment:
@@ -49,9 +51,13 @@ def activated(request: Request, context: Context) -> Mapping[str, str]:
     return {name: value for name, value in plain.items() if os.environ.get(name) != value}
 
 
-def render(request: Request, program: Program, context: Context, placement: Placement, commit: str) -> str:
+def render(
+    request: Request, program: Program, context: Context, placement: Placement, commit: str
+) -> str:
     stand_in, before = freezing(request, program, context)
-    where, _ = code.locate(request, program, context, stand_in and stand_in._replace(commit=commit), late=False)
+    where, _ = code.locate(
+        request, program, context, stand_in and stand_in._replace(commit=commit), late=False
+    )
     plan = build.build(request, program, placement, where, context.env, port=free_port(program))
     log = request.log_file or (program.experiment and f"{program.experiment}/log.txt")
     if request.log_file:

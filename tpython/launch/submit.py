@@ -47,13 +47,17 @@ class Draft:
         if request.new_dir:
             source = code.source_of(commands, context, saved)
             workspace = code.freeze_for(request, source, context, self.submission.token)
-        self.submission = self.submission._replace(first_id=ids[0], size=len(ids), workspace=workspace)
+        self.submission = self.submission._replace(
+            first_id=ids[0], size=len(ids), workspace=workspace
+        )
         self.notes += code.notes_on(workspace, program)
         now = time.time()
         for job_id, (request, program) in zip(ids, commands, strict=True):
             job = Job(job_id, self.submission.host, self.submission.token, request, program)
             state = "held" if request.hold else "queued"
-            self.jobs.append(job._replace(state=state, submitted=now, after=tuple(after), log=log_of(job)))
+            self.jobs.append(
+                job._replace(state=state, submitted=now, after=tuple(after), log=log_of(job))
+            )
 
     def store(self, *, durable: bool) -> None:
         """Write the records. They count for nothing until they are activated."""

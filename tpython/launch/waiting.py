@@ -25,7 +25,11 @@ def refusal(demand: Demand, reason: str, scene: Scene) -> TpythonError:
     if len(free) > 16:
         now = f"Free now: {cpulist.render(free)}."
     other = ", or leave out --gpus" if demand.named and free else ", or --queue to run it later"
-    force = " --force runs it anyway." if "cannot be checked" in reason or "not visible" in reason else ""
+    force = (
+        " --force runs it anyway."
+        if "cannot be checked" in reason or "not visible" in reason
+        else ""
+    )
     return TpythonError(f"{reason}.", f"{now} Add --wait to wait for it{other}.{force}")
 
 
@@ -45,7 +49,11 @@ def at_once(demand: Demand, machine: Machine, idle_mib: int, claim: Callable[[],
 
 
 def in_turn(
-    demand: Callable[[], Demand], machine: Machine, idle_mib: int, claim: Claim, tell: Callable[[str], None]
+    demand: Callable[[], Demand],
+    machine: Machine,
+    idle_mib: int,
+    claim: Claim,
+    tell: Callable[[str], None],
 ) -> Grant:
     """`tell` hears why the job waits, whenever that changes."""
     from tpython.sharing.wakeup import Wakeup

@@ -42,7 +42,11 @@ class Watch:
             meter.sample(with_load=bool(key))
             settled = meter.first_seen and time.monotonic() - meter.first_seen >= settle
             needed = packing.from_peak(meter.peak, meter.load)._replace(per_gpu=booking.per_gpu)
-            if key and (booking.measured or settled) and (not booking.measured or needed.memory > booking.memory):
+            if (
+                key
+                and (booking.measured or settled)
+                and (not booking.measured or needed.memory > booking.memory)
+            ):
                 booking = needed
                 peaks.remember(key, meter.peak, meter.load)
             elif not key and meter.peak > booking.memory > 0:

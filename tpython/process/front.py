@@ -86,7 +86,9 @@ class Front:
         elif number == signal.SIGINT:
             again = time.monotonic() - self.interrupted_at < _REPEAT_WITHIN
             self.interrupted_at = time.monotonic()
-            self._tell(ESCALATE if again and not (self.keyboard and self.keyboard.at_prompt) else number)
+            self._tell(
+                ESCALATE if again and not (self.keyboard and self.keyboard.at_prompt) else number
+            )
         else:
             self._tell(number)
 

@@ -46,7 +46,12 @@ class Collapser:
             return self.drain() + data
         if b"\r" in data:
             data = data.replace(b"\r\n", b"\n")
-        if self.returned or self.moves_up or b"\r" in data or (b"\x1b" in data and _UP.search(data)):
+        if (
+            self.returned
+            or self.moves_up
+            or b"\r" in data
+            or (b"\x1b" in data and _UP.search(data))
+        ):
             return self._draw(data, now)
         end = data.rfind(b"\n") + 1
         if len(self.rows[0]) + len(data) - end > _LONGEST_LINE:

@@ -76,7 +76,9 @@ class Outlet:
                 self.close()
 
     def _pass_on(self, data: bytes) -> None:
-        from_disk = b"" if data or self.spill is None else os.pread(self.spill, _CHUNK, self.unspilled)
+        from_disk = (
+            b"" if data or self.spill is None else os.pread(self.spill, _CHUNK, self.unspilled)
+        )
         rest = memoryview(data or from_disk)
         while rest:
             try:

@@ -48,7 +48,9 @@ class Supervisor:
             signal.signal(signal.SIGTTOU, signal.SIG_IGN)
             fcntl.ioctl(self.terminal, termios.TIOCSCTTY, 0)
 
-    def spawn(self, program: str, argv: Sequence[str], env: Mapping[str, str], ranked: bool) -> None:
+    def spawn(
+        self, program: str, argv: Sequence[str], env: Mapping[str, str], ranked: bool
+    ) -> None:
         self.ranked, self.kill_at = ranked, _NEVER
         self.main = os.posix_spawn(
             program,
@@ -187,7 +189,9 @@ class Supervisor:
         self.paused = []
 
 
-def _detached(family: Mapping[Process, int], on_gpu: Collection[int], ranked: bool) -> list[Process]:
+def _detached(
+    family: Mapping[Process, int], on_gpu: Collection[int], ranked: bool
+) -> list[Process]:
     """Those that started a session of their own, with their descendants, if none holds a GPU."""
     sessions: dict[int, list[Process]] = {}
     for process in family:

@@ -45,11 +45,15 @@ def keep_for(waiters: Iterable[Waiter], views: Sequence[View]) -> dict[int, Wait
         hopeful = [views[gpu] for gpu in waiter.gpus if _will_be_free(views[gpu])]
         groups = [hopeful] if waiter.count == len(waiter.gpus) else _by_model(hopeful)
         nearest = [
-            sorted(group, key=lambda view: (view.gpu.index in kept, len(view.claims)))[: waiter.count]
+            sorted(group, key=lambda view: (view.gpu.index in kept, len(view.claims)))[
+                : waiter.count
+            ]
             for group in groups
             if len(group) >= waiter.count
         ]
-        for view in min(nearest, key=lambda g: sum(bool(v.claims) or v.gpu.index in kept for v in g), default=[]):
+        for view in min(
+            nearest, key=lambda g: sum(bool(v.claims) or v.gpu.index in kept for v in g), default=[]
+        ):
             kept.setdefault(view.gpu.index, waiter)
     return kept
 
@@ -93,12 +97,20 @@ def decide(
     # Packed jobs spread out first: a GPU to itself is faster, and idle ones help nobody.
     for most in sorted({len(view.claims) for view in ready}):
         groups = _by_model(view for view in ready if len(view.claims) <= most)
-        indices = [[view.gpu.index for view in group] for group in groups if len(group) >= demand.count]
-        choice = sum(map(len, indices)) > demand.count and not (demand.count == 1 and demand.in_order)
-        if gpus := picking.pick(indices, demand.count, links() if choice else {}, in_order=demand.in_order):
+        indices = [
+            [view.gpu.index for view in group] for group in groups if len(group) >= demand.count
+        ]
+        choice = sum(map(len, indices)) > demand.count and not (
+            demand.count == 1 and demand.in_order
+        )
+        if gpus := picking.pick(
+            indices, demand.count, links() if choice else {}, in_order=demand.in_order
+        ):
             return Verdict(gpus)
     if demand.force:
-        emptiest = sorted(wanted, key=lambda view: (view not in room, len(view.claims), view.used or 0))
+        emptiest = sorted(
+            wanted, key=lambda view: (view not in room, len(view.claims), view.used or 0)
+        )
         gpus = tuple(sorted(view.gpu.index for view in emptiest[: demand.count]))
         return Verdict(gpus, f"too few GPUs are free; taking {text.name_gpus(gpus)} (--force).")
     return Verdict(None, _shortage(demand, wanted, room, ready, kept))
@@ -123,11 +135,17 @@ def _decide_named(
 
 def _kept(index: int, kept: Mapping[int, Waiter]) -> str:
     waiter = kept[index]
-    return f"GPU {index} is kept for {user_name(waiter.uid)}, whose job {waiter.job} has waited longer"
+    return (
+        f"GPU {index} is kept for {user_name(waiter.uid)}, whose job {waiter.job} has waited longer"
+    )
 
 
 def _shortage(
-    demand: Demand, wanted: list[View], room: list[View], ready: list[View], kept: Mapping[int, Waiter]
+    demand: Demand,
+    wanted: list[View],
+    room: list[View],
+    ready: list[View],
+    kept: Mapping[int, Waiter],
 ) -> str:
     if len(room) >= demand.count > len(ready):
         return _kept(next(view.gpu.index for view in room if view not in ready), kept)
@@ -135,7 +153,11 @@ def _shortage(
     if len(ready) >= demand.count or not taken:
         return f"no {demand.count} free GPUs are of one model"
     state = "has room" if demand.booking.packs else "is free"
-    lack = f"no GPU {state}" if not room else f"needs {demand.count} GPUs, but only {len(room)} can be had"
+    lack = (
+        f"no GPU {state}"
+        if not room
+        else f"needs {demand.count} GPUs, but only {len(room)} can be had"
+    )
     if len(taken) == 1 or not any(view.uids for view in taken):
         return f"{lack}: GPU {taken[0].gpu.index} {describe(taken[0])}"
     holders: dict[int, list[int]] = {}

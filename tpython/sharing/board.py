@@ -82,7 +82,9 @@ class Board:
                         waiters.append(waiter._replace(tag=tag, uid=uid))
                 elif claim := notices.decode(Claim, content, self.index_of):
                     booking = notices.decode_booking(use) if use and claim.booking.packs else None
-                    claims.append(claim._replace(tag=tag, uid=uid, booking=booking or claim.booking))
+                    claims.append(
+                        claim._replace(tag=tag, uid=uid, booking=booking or claim.booking)
+                    )
         return claims, waiters
 
     def post(self, notice: Claim | Waiter) -> Posted:

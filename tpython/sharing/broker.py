@@ -54,7 +54,9 @@ class Broker:
             ahead = admission.in_turn([*ahead, self.waiter])
             ahead = ahead[: ahead.index(self.waiter)]
         kept = admission.keep_for([*ahead, *own_ahead], scene.views)
-        return admission.decide(demand, scene.views, kept, os.getuid(), lambda: nvml.links(self.gpus))
+        return admission.decide(
+            demand, scene.views, kept, os.getuid(), lambda: nvml.links(self.gpus)
+        )
 
     def take(
         self, demand: Demand, verdict: Verdict, scene: Scene, machine: Machine, claim: Claim

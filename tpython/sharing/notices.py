@@ -78,7 +78,9 @@ def decode(kind: type[Notice], content: bytes, index_of: Mapping[str, int]) -> N
     if kind is Claim:
         # A later version's way of sharing may be one that we would misjudge.
         known = data.get("version") == store.VERSION and isinstance(data.get("booking"), dict)
-        fields["booking"] = Booking(**_checked(Booking._field_defaults, data["booking"]) if known else {})
+        fields["booking"] = Booking(
+            **_checked(Booking._field_defaults, data["booking"]) if known else {}
+        )
         cpus = data.get("cpus")
         fields["cpus"] = tuple(c for c in cpus if type(c) is int) if isinstance(cpus, list) else ()
     return kind(gpus, **fields) if gpus else None

@@ -69,7 +69,9 @@ def _using(view: View, claim: Claim) -> int:
     return sum(process.memory or 0 for process in view.occupants if process.tag == claim.tag)
 
 
-def cores_for(share: Sequence[Core], booking: Booking, size: int, others: Iterable[Claim]) -> tuple[Core, ...]:
+def cores_for(
+    share: Sequence[Core], booking: Booking, size: int, others: Iterable[Claim]
+) -> tuple[Core, ...]:
     """The job's part of a GPU's cores: as much as of the GPU, and the least used."""
     parts = [booking.per_gpu] if booking.per_gpu else []
     if booking.memory and size:

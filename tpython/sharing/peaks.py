@@ -30,7 +30,9 @@ class Known(NamedTuple):
 def key_of(family: Sequence[str], command: Sequence[str]) -> Key:
     from hashlib import sha256
 
-    return Key(*(sha256(repr(tuple(words)).encode()).hexdigest()[:16] for words in (family, command)))
+    return Key(
+        *(sha256(repr(tuple(words)).encode()).hexdigest()[:16] for words in (family, command))
+    )
 
 
 def _path(family: str) -> str:

@@ -46,7 +46,9 @@ def _beats(one: tuple[Quality, Quality], other: tuple[Quality, Quality]) -> bool
     return (one[0], (*one[1], 0)) > (other[0], (*other[1], 0))
 
 
-def _sets(free: Sequence[int], count: int, weight: dict[tuple[int, int], int]) -> Iterator[tuple[int, ...]]:
+def _sets(
+    free: Sequence[int], count: int, weight: dict[tuple[int, int], int]
+) -> Iterator[tuple[int, ...]]:
     """Every set of `count`, but only one of those that differ by interchangeable GPUs."""
     twin_of: dict[int, int] = {}
     for at, gpu in enumerate(free):

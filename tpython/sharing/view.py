@@ -99,7 +99,9 @@ def describe(view: View) -> str:
         return view.gpu.problem
     claims = sorted(view.claims, key=lambda claim: claim.uid == os.getuid())
     outsiders = sorted(view.outsiders, key=lambda process: process.uid == os.getuid())
-    if outsiders and (not claims or (claims[0].uid == os.getuid() and outsiders[0].uid != os.getuid())):
+    if outsiders and (
+        not claims or (claims[0].uid == os.getuid() and outsiders[0].uid != os.getuid())
+    ):
         first = outsiders[0]
         size = f", {units.show_size(first.memory)}" if first.memory else ""
         return f"is in use by {user_name(first.uid)} (pid {first.pid}{size})"

@@ -34,7 +34,9 @@ def apply(request: Request, policy: Policy, named: Sequence[Node]) -> Request:
     """The request with all that the policy decides filled in. `named` are the nodes of --nodelist."""
     gpus = gpu_count(request)
     if request.cpu_range not in ("parse_gpus", "none"):
-        raise usage("SLURM chooses the CPUs, so they cannot be named.", "Give a count with --cpus N.")
+        raise usage(
+            "SLURM chooses the CPUs, so they cannot be named.", "Give a count with --cpus N."
+        )
     partition = (
         request.partition
         or (not gpus and policy.cpu_partition)
@@ -49,7 +51,9 @@ def apply(request: Request, policy: Policy, named: Sequence[Node]) -> Request:
             "Ask for more with --ngpus, or choose another --partition or --priority.",
         )
     if request.nodelist and not rules.allow_nodelist:
-        raise usage(f"nodes may not be named in the partition {partition}.", "Leave out --nodelist.")
+        raise usage(
+            f"nodes may not be named in the partition {partition}.", "Leave out --nodelist."
+        )
     cpus, memory = rules.cpus_per_gpu * gpus or rules.cpus, rules.mem_per_gpu * gpus or rules.mem
     if gpus and (shared := [node for node in named if node.gpus >= gpus]):
         cpus = min(max(1, node.cpus * gpus // node.gpus) for node in shared)

@@ -16,7 +16,12 @@ from tpython.errors import TpythonError
 _LIMIT = 30
 _KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")
 _OF_AN_OUTER_JOB = ("SLURM", "SRUN_", "PMI_", "PMIX_", "PET_", "TORCHELASTIC_")
-_DEVICES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK")
+_DEVICES = (
+    "CUDA_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "GPU_DEVICE_ORDINAL",
+    "ZE_AFFINITY_MASK",
+)
 
 
 class NoAnswerError(TpythonError):
@@ -47,21 +52,31 @@ def for_new_job(env: Mapping[str, str]) -> Env:
 def find(program: str, env: Mapping[str, str]) -> str:
     conf = env.get("SLURM_CONF")
     if conf and not os.path.isfile(conf):  # SLURM's programs would wait a minute for it.
-        raise TpythonError(f"SLURM_CONF names {conf}, which does not exist.", "Correct it, or unset it.")
+        raise TpythonError(
+            f"SLURM_CONF names {conf}, which does not exist.", "Correct it, or unset it."
+        )
     try:
         return locate(program, env, "/")
     except TpythonError:
-        raise TpythonError(f"{program} was not found.", "SLURM jobs need one of the cluster's login nodes.") from None
+        raise TpythonError(
+            f"{program} was not found.", "SLURM jobs need one of the cluster's login nodes."
+        ) from None
 
 
 def call(words: Sequence[str], env: Mapping[str, str], cwd: str = "/") -> programs.Reply:
     argv = [find(words[0], env), *words[1:]]
     # These would change which jobs are listed or cancelled, and how they are named.
-    ours = {n: v for n, v in env.items() if words[0] == "sbatch" or not n.startswith(("SQUEUE_", "SCANCEL_"))}
+    ours = {
+        n: v
+        for n, v in env.items()
+        if words[0] == "sbatch" or not n.startswith(("SQUEUE_", "SCANCEL_"))
+    }
     try:
         reply = programs.run(argv, env=ours, cwd=cwd, limit=_LIMIT)
     except subprocess.TimeoutExpired:
-        raise NoAnswerError(f"{words[0]} got no answer from SLURM in {_LIMIT} s.", "Try again later.") from None
+        raise NoAnswerError(
+            f"{words[0]} got no answer from SLURM in {_LIMIT} s.", "Try again later."
+        ) from None
     if reply.code:
         said = reply.err.strip() or reply.out.strip() or f"{words[0]} exited with code {reply.code}"
         if re.search("Unable to contact|timed out|Zero Bytes|Connection refused", said):
@@ -70,7 +85,9 @@ def call(words: Sequence[str], env: Mapping[str, str], cwd: str = "/") -> progra
     return reply
 
 
-def submit_held(options: Sequence[str], script: str, env: Mapping[str, str], cwd: str) -> tuple[str, str]:
+def submit_held(
+    options: Sequence[str], script: str, env: Mapping[str, str], cwd: str
+) -> tuple[str, str]:
     """The job's number, and SLURM's own words. Held, a job whose answer was lost never runs."""
     try:
         reply = call(["sbatch", *options, "--hold", script], env, cwd)
@@ -78,7 +95,9 @@ def submit_held(options: Sequence[str], script: str, env: Mapping[str, str], cwd
         fix = "Nothing will run. If squeue later shows the job as held, cancel it with scancel."
         raise NoAnswerError(error.cause, fix) from None
     if not (found := re.search(r"(?m)^(?:Submitted batch job )?(\d+)\b", reply.out)):
-        raise TpythonError(f"sbatch gave no job number: {(reply.out + reply.err).strip()}", "Check --sbatch.")
+        raise TpythonError(
+            f"sbatch gave no job number: {(reply.out + reply.err).strip()}", "Check --sbatch."
+        )
     return found[1], (reply.err + reply.out).strip()
 
 

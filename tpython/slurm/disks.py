@@ -14,7 +14,9 @@ _USUALLY_LOCAL = ("/tmp", "/var/tmp", "/dev/shm", "/run")
 def _kind(path: str) -> str:
     import psutil
 
-    mounts = [disk for disk in psutil.disk_partitions(all=True) if paths.inside(path, disk.mountpoint)]
+    mounts = [
+        disk for disk in psutil.disk_partitions(all=True) if paths.inside(path, disk.mountpoint)
+    ]
     return max(reversed(mounts), key=lambda disk: len(disk.mountpoint)).fstype if mounts else ""
 
 
@@ -23,10 +25,14 @@ def warnings(submission: Submission) -> list[str]:
     network = _kind(submission.context.cwd).startswith(_SHARED)
     places = [("tpython's records", os.path.realpath(paths.home()), "TPYTHON_HOME")]
     if submission.workspace:
-        places.insert(0, ("the workspace", submission.workspace.folder, "TPYTHON_HOME or [workspace] dir"))
+        places.insert(
+            0, ("the workspace", submission.workspace.folder, "TPYTHON_HOME or [workspace] dir")
+        )
     for what, folder, setting in places:
         kind = _kind(folder)
         temporary = kind == "tmpfs" or any(paths.inside(folder, top) for top in _USUALLY_LOCAL)
         if not kind.startswith(_SHARED) and (temporary or network):
-            return [f"the nodes are unlikely to see {what} in {folder}. Point {setting} at a shared disk."]
+            return [
+                f"the nodes are unlikely to see {what} in {folder}. Point {setting} at a shared disk."
+            ]
     return []

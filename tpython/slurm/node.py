@@ -22,7 +22,9 @@ def starting(job_id: int) -> int:
     submission = submissions.read(job.submission)
     if not submission.workspace:
         return script.NO_DRIFT
-    locks.release(submissions.enter(submission.token, submissions.RUNNING))  # Wait if it is being emptied.
+    locks.release(
+        submissions.enter(submission.token, submissions.RUNNING)
+    )  # Wait if it is being emptied.
     manifest = layout.read_manifest(submission.workspace.folder)
     links.add(submission.workspace, manifest.files, with_code=False)
     frozen, changed = configs.frozen_arguments(manifest, job.request.args, submission.context.cwd)

@@ -45,7 +45,7 @@ _REQUEUE_TRAP = """\
 trap 'warned=$SECONDS; scancel --signal=USR1 "$job"' USR1
 """
 _UNTIL_THE_LIMIT = (
-    '\n  if [[ $warned && ! $stopped ]] && ((${{SLURM_RESTART_COUNT:-0}} < {most})); then\n'
+    "\n  if [[ $warned && ! $stopped ]] && ((${{SLURM_RESTART_COUNT:-0}} < {most})); then\n"
     '    while kill -0 "$step" 2>/dev/null && ((SECONDS - warned < {seconds})); do sleep 1; done\n'
     "    break\n  fi\n  :"
 )
@@ -72,19 +72,27 @@ class Tracked(NamedTuple):
     completed: Sequence[str] = ()
 
 
-def plan_for(request: Request, program: Program, context: Context, code: Code, *, logged: bool = True) -> Plan:
+def plan_for(
+    request: Request, program: Program, context: Context, code: Code, *, logged: bool = True
+) -> Plan:
     pin = ""
     if request.ddp and request.cpu_range != "none":
-        threads = [name for name in ("OMP_NUM_THREADS", "PYTHON_CPU_COUNT") if name not in context.env]
+        threads = [
+            name for name in ("OMP_NUM_THREADS", "PYTHON_CPU_COUNT") if name not in context.env
+        ]
         share = shell.join(paths.step("share", str(request.ddp), *threads))
         pin = f'set -- $({share} 2>/dev/null) "$@"; '
     placement = Placement(granted=request.ngpus or 0)
     port = 20000 + int.from_bytes(os.urandom(2), "big") % 9000
-    plan = build.build(request, program, placement, code, context.env, logged=logged, pin=pin, port=port)
+    plan = build.build(
+        request, program, placement, code, context.env, logged=logged, pin=pin, port=port
+    )
     if request.cpus and not request.ddp and "OMP_NUM_THREADS" not in context.env:
         plan.env["OMP_NUM_THREADS"] = str(request.cpus)
     first = _MEET * (request.nodes > 1) + _SHRUG * bool(request.requeue and logged)
-    return plan._replace(argv=("sh", "-c", f'{first}exec "$@"', "node", *plan.argv)) if first else plan
+    return (
+        plan._replace(argv=("sh", "-c", f'{first}exec "$@"', "node", *plan.argv)) if first else plan
+    )
 
 
 def srun_line(plan: Plan, options: Sequence[str], here: str) -> str:
@@ -103,7 +111,9 @@ def header(options: Sequence[str], free: Sequence[str]) -> list[str]:
 
 def _directive(option: str) -> str:
     if not option.isprintable():
-        raise usage(f"SLURM cannot take the control characters in {option!r}.", "Use another name or path.")
+        raise usage(
+            f"SLURM cannot take the control characters in {option!r}.", "Use another name or path."
+        )
     flag, equals, value = option.partition("=")
     if not re.fullmatch(r"[\w-]+", flag):
         return option if re.fullmatch(r"[\w ,.:-]+", option) else _quoted(option)
@@ -114,18 +124,28 @@ def _quoted(value: str) -> str:
     return '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
 
 
-def body(request: Request, plan: Plan, before: Sequence[str], after: Sequence[str], tracked: Tracked | None) -> list[str]:
+def body(
+    request: Request,
+    plan: Plan,
+    before: Sequence[str],
+    after: Sequence[str],
+    tracked: Tracked | None,
+) -> list[str]:
     lines = ["", *before, _RUN.rstrip("\n")]
     if tracked:
         lines += _bookkeeping(tracked, plan)
     elif request.requeue:
         lines.append("note() { :; }")
-    lines += [f"cd {script.word(plan.cwd)} || {{ code=125; finish; }}" if tracked else f"cd {script.word(plan.cwd)} || exit 125"]
+    lines += [
+        f"cd {script.word(plan.cwd)} || {{ code=125; finish; }}"
+        if tracked
+        else f"cd {script.word(plan.cwd)} || exit 125"
+    ]
     if tracked and tracked.completed:
         asked = f"{shell.join(tracked.completed)} </dev/null >/dev/null 2>&1"
         lines.append(f"if {asked}; then note complete; code=0; finish; fi")
     lines += [
-        '[[ $SLURM_CPUS_PER_TASK ]] && export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK',
+        "[[ $SLURM_CPUS_PER_TASK ]] && export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK",
         "srun=(srun --export=ALL --kill-on-bad-exit=1)",
     ]
     if request.nodes <= 1:
@@ -141,7 +161,9 @@ def body(request: Request, plan: Plan, before: Sequence[str], after: Sequence[st
         meanwhile = _UNTIL_THE_LIMIT.format(most=request.requeue, seconds=WARNING - 15)
     lines.append(_WAIT.format(meanwhile=meanwhile).rstrip("\n"))
     if tracked and plan.ranked:
-        lines.append(f'((code)) && [[ -s ${ranks.RANK_EXITS} ]] && code=$(head -n 1 "${ranks.RANK_EXITS}")')
+        lines.append(
+            f'((code)) && [[ -s ${ranks.RANK_EXITS} ]] && code=$(head -n 1 "${ranks.RANK_EXITS}")'
+        )
     if request.requeue:
         lines.append(_REQUEUE.format(most=request.requeue).rstrip("\n"))
     return [*lines, *after, "finish" if tracked else 'exit "$code"', ""]
@@ -152,7 +174,11 @@ def _run_lines(plan: Plan, tracked: Tracked | None) -> list[str]:
         settings = script.command(plan._replace(argv=()))
         return f'{settings} exec "${{srun[@]}}" {" ".join(map(script.word, plan.argv))}'.strip()
 
-    drifted = [f"  ((drift == {NO_DRIFT})) || {command(tracked.drifted)}"] if tracked and tracked.drifted else []
+    drifted = (
+        [f"  ((drift == {NO_DRIFT})) || {command(tracked.drifted)}"]
+        if tracked and tracked.drifted
+        else []
+    )
     return [*drifted, f"  {command(plan)}"]
 
 

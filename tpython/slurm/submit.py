@@ -50,7 +50,9 @@ def allocate(request: Request, context: Context, site: Sequence[Table]) -> Reque
                 raise
     rules = policy.read(site)
     if request.priority and request.priority not in rules.priority:
-        text.say(f"the site's settings give --priority {request.priority} no partition, so it has no effect.")
+        text.say(
+            f"the site's settings give --priority {request.priority} no partition, so it has no effect."
+        )
     return allocation.apply(request, rules, named)
 
 
@@ -58,15 +60,32 @@ def printed(launch: Launch, after: Sequence[int], here: str) -> str:
     request, context = allocate(*launch), launch.context
     program = examine.examine(request, context)
     program = examine.ask_about_torch(request, program, context)(program)
-    options = allocation.options(request, request.label) + _dependencies(after, []) + ["--hold"] * request.hold
+    options = (
+        allocation.options(request, request.label)
+        + _dependencies(after, [])
+        + ["--hold"] * request.hold
+    )
     activated = scripts.activated(request, context)
     if request.basic:
         plan = script.plan_for(request, program, context, build.Code(context.cwd), logged=False)
-        return script.srun_line(plan._replace(env={**activated, **plan.env}), [*options, *request.sbatch], here) + "\n"
+        return (
+            script.srun_line(
+                plan._replace(env={**activated, **plan.env}),
+                [*options, *free_options(request)],
+                here,
+            )
+            + "\n"
+        )
     program = code.probed(request, program, context, (), request.ngpus or 0)
     stand_in, before = scripts.freezing(request, program, context)
-    plan = script.plan_for(request, program, context, code.locate(request, program, context, stand_in, late=False)[0])
-    default = f"{_literal(program.experiment)}/log.txt" if program.experiment else f"{_literal(context.cwd)}/slurm-%j.out"
+    plan = script.plan_for(
+        request, program, context, code.locate(request, program, context, stand_in, late=False)[0]
+    )
+    default = (
+        f"{_literal(program.experiment)}/log.txt"
+        if program.experiment
+        else f"{_literal(context.cwd)}/slurm-%j.out"
+    )
     options += script.batch_options(request, request.log_file or default)
     finish = [f'{shell.join(paths.step("finish"))} "$workspace"'] if stand_in else []
     lines = script.body(request, plan._replace(env={**activated, **plan.env}), before, finish, None)
@@ -106,10 +125,14 @@ def submit(draft: Draft, site: Sequence[Table], commit: Callable[[], None]) -> N
             # One throttle for the whole sweep: each array waits for the one before it.
             earlier = [sent[-1].number] if sent and draft.submission.max_parallel else []
             options = [*batch.options, *_dependencies([job.id for job in after], earlier)]
-            number, answer = client.submit_held([*options, *_free(batch.jobs[0])], batch.path, env, context.cwd)
+            number, answer = client.submit_held(
+                [*options, *free_options(batch.jobs[0].request)], batch.path, env, context.cwd
+            )
             sent.append(batch._replace(options=options, number=number, answer=answer))
         with drafts.uninterrupted():
-            draft.jobs = [job for batch in sent for job in _record(batch, bool(draft.submission.sweep))]
+            draft.jobs = [
+                job for batch in sent for job in _record(batch, bool(draft.submission.sweep))
+            ]
             commit()
             for job in draft.jobs:
                 records.activate(job)
@@ -127,19 +150,25 @@ def _release(sent: Sequence[_Batch], env: dict[str, str]) -> None:
         with drafts.uninterrupted():
             client.call(["scontrol", "release", ",".join(batch.number for batch in sent)], env)
     except TpythonError as error:
-        text.say(f"{error.cause}\nIt was submitted, but may still be held: see `tpython jobs` and `tpython release`.")
+        text.say(
+            f"{error.cause}\nIt was submitted, but may still be held: see `tpython jobs` and `tpython release`."
+        )
 
 
-def _free(job: Job) -> list[str]:
+def free_options(request: Request) -> list[str]:
     """`--sbatch='-J x'` is two words."""
-    return [word for o in job.request.sbatch for word in ([o] if "=" in o.split()[0] else o.split(None, 1))]
+    return [
+        word for o in request.sbatch for word in ([o] if "=" in o.split()[0] else o.split(None, 1))
+    ]
 
 
 def _skip(draft: Draft, reason: str, commit: Callable[[], None]) -> None:
     commit()
     for job in draft.jobs:
         records.activate(job)
-    draft.jobs = [ending.conclude(job._replace(state="skipped", reason=reason)) for job in draft.jobs]
+    draft.jobs = [
+        ending.conclude(job._replace(state="skipped", reason=reason)) for job in draft.jobs
+    ]
 
 
 def _complete(draft: Draft) -> dict[int, Workspace | None]:
@@ -149,7 +178,9 @@ def _complete(draft: Draft) -> dict[int, Workspace | None]:
         spaces[job.id] = draft.submission.workspace
         if job.program.probes:
             count = allocation.gpu_count(job.request)
-            draft.jobs[at], spaces[job.id], notes = prelude.with_metadata(job, draft.submission, (), count)
+            draft.jobs[at], spaces[job.id], notes = prelude.with_metadata(
+                job, draft.submission, (), count
+            )
             draft.notes += notes
     return spaces
 
@@ -168,23 +199,36 @@ def _batches(
         request = allocated[key]._replace(**own)  # type: ignore[arg-type]
         options = allocation.options(request, submission.sweep or job.name)
         output = job.log if request.log_file else _literal(job.log)
-        argv = _write_script(draft, job._replace(request=request), spaces[job.id], options + script.batch_options(request, output))
+        argv = _write_script(
+            draft,
+            job._replace(request=request),
+            spaces[job.id],
+            options + script.batch_options(request, output),
+        )
         groups.setdefault(tuple(options), []).append(job._replace(argv=argv))
         if not submission.sweep:
             os.makedirs(os.path.dirname(job.log), exist_ok=True)
             options += script.batch_options(request, output)
             return [_Batch([job._replace(argv=argv)], options, f"{job.folder}/run.sh")]
     limit = max(1, client.array_limit(env))
-    chunks = [(key, jobs[at : at + limit]) for key, jobs in groups.items() for at in range(0, len(jobs), limit)]
+    chunks = [
+        (key, jobs[at : at + limit])
+        for key, jobs in groups.items()
+        for at in range(0, len(jobs), limit)
+    ]
     return [_array(draft, list(options), jobs) for options, jobs in chunks]
 
 
-def _write_script(draft: Draft, job: Job, workspace: Workspace | None, options: list[str]) -> tuple[str, ...]:
+def _write_script(
+    draft: Draft, job: Job, workspace: Workspace | None, options: list[str]
+) -> tuple[str, ...]:
     request, program, context = job.request, job.program, draft.submission.context
     where = code.locate(request, program, context, workspace, late=False)[0]
     plan, drifted = script.plan_for(request, program, context, where), None
     if workspace and configs.present(request.args, context.cwd):
-        frozen = configs.all_frozen(layout.read_manifest(workspace.folder), request.args, context.cwd)
+        frozen = configs.all_frozen(
+            layout.read_manifest(workspace.folder), request.args, context.cwd
+        )
         drifted = script.plan_for(request, program, context, where._replace(configs=frozen))
     completed: list[str] = []
     if flag := draft.submission.completed_flag:
@@ -202,7 +246,10 @@ def _array(draft: Draft, options: list[str], jobs: list[Job]) -> _Batch:
     """Each task runs its job's own script, and logs through a link to its job's log."""
     folder = paths.private(f"{draft.submission.folder}/array-{jobs[0].id}")
     throttle = f"%{draft.submission.max_parallel}" if draft.submission.max_parallel else ""
-    options += [f"--array=0-{len(jobs) - 1}{throttle}", *script.batch_options(jobs[0].request, f"{_literal(folder)}/%a")]
+    options += [
+        f"--array=0-{len(jobs) - 1}{throttle}",
+        *script.batch_options(jobs[0].request, f"{_literal(folder)}/%a"),
+    ]
     ids = " ".join(str(job.id) for job in jobs)
     run = f'exec bash {shell.quote(paths.home())}/jobs/"${{ids[SLURM_ARRAY_TASK_ID]}}"/run.sh'
     lines = [*script.header(options, jobs[0].request.sbatch), f"ids=({ids})", run, ""]
@@ -214,9 +261,13 @@ def _record(batch: _Batch, array: bool) -> list[Job]:
     jobs = []
     for task, job in enumerate(batch.jobs):
         slurm_id = f"{batch.number}_{task}" if array else batch.number
-        job = job._replace(slurm_id=slurm_id, log=_expand(job, slurm_id) if job.request.log_file else job.log)
-        sent = shell.join(["sbatch", *batch.options, *_free(job), batch.path])
-        words = f"job {job.id} submitted {time.ctime()}: {sent}\n{shell.join(job.argv)}\n{batch.answer}"
+        job = job._replace(
+            slurm_id=slurm_id, log=_expand(job, slurm_id) if job.request.log_file else job.log
+        )
+        sent = shell.join(["sbatch", *batch.options, *free_options(job.request), batch.path])
+        words = (
+            f"job {job.id} submitted {time.ctime()}: {sent}\n{shell.join(job.argv)}\n{batch.answer}"
+        )
         with open(log.open_log(job.log), "wb") as file:
             file.write(text.message(words))
         if array:
@@ -238,5 +289,9 @@ def _literal(path: str) -> str:
 
 def _dependencies(after: Sequence[int], earlier: Sequence[str]) -> list[str]:
     waiting = [job.slurm_id for job in map(records.read, after) if not job.finished]
-    kinds = [f"{kind}:{':'.join(ids)}" for kind, ids in (("afterok", waiting), ("afterany", earlier)) if ids]
+    kinds = [
+        f"{kind}:{':'.join(ids)}"
+        for kind, ids in (("afterok", waiting), ("afterany", earlier))
+        if ids
+    ]
     return [f"--dependency={','.join(kinds)}", "--kill-on-invalid-dep=yes"] if kinds else []

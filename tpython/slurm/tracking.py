@@ -62,11 +62,19 @@ def judge(job: Job, entry: Entry | None, status: Status, blocker: int = 0) -> Jo
     """The record that fits. `entry` is None once SLURM has forgotten; `blocker` is a failed --after."""
     job = job._replace(started=status.started, attempts=status.attempts)
     if entry and entry.state in _WAITING:
-        held = entry.reason.startswith(("JobHeld", "job requeued in held")) or entry.state != "PENDING"
+        held = (
+            entry.reason.startswith(("JobHeld", "job requeued in held")) or entry.state != "PENDING"
+        )
         reason = "" if entry.reason in ("None", "JobHeldUser") else entry.reason
-        return job._replace(state="held" if held and entry.state != "REQUEUED" else "queued", reason=reason)
+        return job._replace(
+            state="held" if held and entry.state != "REQUEUED" else "queued", reason=reason
+        )
     if entry and entry.state not in _ENDED:
-        return job._replace(state="running", reason="") if entry.state != "COMPLETING" or status.last else job
+        return (
+            job._replace(state="running", reason="")
+            if entry.state != "COMPLETING" or status.last
+            else job
+        )
     job = job._replace(exit_code=status.exit_code, ended=status.ended)
     state, reason = _ENDED[entry.state] if entry else ("", "")
     if blocker and not status.last:
@@ -79,9 +87,16 @@ def judge(job: Job, entry: Entry | None, status: Status, blocker: int = 0) -> Jo
         state = "failed" if status.exit_code else "succeeded"
     elif not state:
         started = status.last == "running"
-        state, reason = ("lost", "SLURM has forgotten it") if started else ("killed", "cancelled while it waited")
+        state, reason = (
+            ("lost", "SLURM has forgotten it")
+            if started
+            else ("killed", "cancelled while it waited")
+        )
     elif state == "failed" and not status.last:
-        job, reason = job._replace(exit_code=CANNOT_START), "it did not start: can its node see these folders?"
+        job, reason = (
+            job._replace(exit_code=CANNOT_START),
+            "it did not start: can its node see these folders?",
+        )
     return job._replace(state=state, reason=reason)
 
 
@@ -120,7 +135,9 @@ def update(job: Job, entry: Entry | None) -> Job:
             return ending.conclude(job)
         records.write(job)
         with suppress(store.UnreadableError):
-            submissions.mark(submissions.read(job.submission), job.id, "r" if job.state == "running" else ".")
+            submissions.mark(
+                submissions.read(job.submission), job.id, "r" if job.state == "running" else "."
+            )
     return job
 
 

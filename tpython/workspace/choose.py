@@ -152,9 +152,7 @@ class _Search:
         alike = Counter(shapes)
         for name, shape in zip(folders, shapes, strict=True):
             sure = name in self.tracked_folders or name in self.code_folders
-            if sure or (
-                alike[shape] < 50 and os.path.exists(f"{self.root}/{name}/__init__.py")
-            ):
+            if sure or (alike[shape] < 50 and os.path.exists(f"{self.root}/{name}/__init__.py")):
                 heapq.heappush(self.queue, (-1, name))
             elif not self.rules.only_packages:
                 heapq.heappush(self.queue, (doubt + alike[shape], name))

@@ -53,7 +53,9 @@ def all_frozen(manifest: Manifest, args: Sequence[str], cwd: str) -> dict[int, s
     return {at: head + copy for at, head, copy in copies if copy}
 
 
-def frozen_arguments(manifest: Manifest, args: Sequence[str], cwd: str) -> tuple[dict[int, str], list[str]]:
+def frozen_arguments(
+    manifest: Manifest, args: Sequence[str], cwd: str
+) -> tuple[dict[int, str], list[str]]:
     """The arguments to point at the copy, by position, and the configs that differ."""
     files = {at: path for at, (_, path) in named(args, cwd).items()}
     copies = _suspects(manifest) | {path: _copy(manifest, path) for path in files.values()}
@@ -72,7 +74,9 @@ def _copy(manifest: Manifest, path: str) -> str:
     workspace = manifest.workspace
     if path in manifest.named:
         return workspace.snapshot_of(path)
-    return workspace.copy_of(path) if os.path.relpath(path, workspace.root) in manifest.files else ""
+    return (
+        workspace.copy_of(path) if os.path.relpath(path, workspace.root) in manifest.files else ""
+    )
 
 
 def _content(path: str) -> bytes | None:

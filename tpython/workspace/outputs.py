@@ -102,7 +102,10 @@ def _changed_too(manifest: Manifest, path: str) -> bool:
     if known := manifest.files.get(os.path.relpath(path, manifest.workspace.root)):
         return layout.stamp(path) != known
     # The manifest is written again each time outputs come back.
-    return os.lstat(path).st_ctime_ns > os.stat(f"{manifest.workspace.folder}/manifest.json").st_mtime_ns
+    return (
+        os.lstat(path).st_ctime_ns
+        > os.stat(f"{manifest.workspace.folder}/manifest.json").st_mtime_ns
+    )
 
 
 def _same(one: str, other: str) -> bool:
@@ -145,7 +148,9 @@ def _mend(manifest: Manifest, moved: list[str]) -> None:
 def _new_folder(workspace: Workspace, path: str, ours: set[str]) -> str:
     """The outermost folder at or above `path` that the job made, if any."""
     found = ""
-    while not paths.inside(workspace.root, path) and os.path.relpath(path, workspace.root) not in ours:
+    while (
+        not paths.inside(workspace.root, path) and os.path.relpath(path, workspace.root) not in ours
+    ):
         copy = workspace.copy_of(path)
         found = path if os.path.isdir(copy) and not os.path.islink(copy) else found
         path = os.path.dirname(path)

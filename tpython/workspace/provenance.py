@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from git import Repo
 
 
-
 @contextmanager
 def _repository(root: str) -> Iterator[Repo | None]:
     """Git's errors in the body are passed over: provenance is never a reason to fail a run."""
@@ -61,7 +60,11 @@ def edits(manifest: Manifest) -> bytes:
                 frozen.read_tree(workspace.commit)
                 frozen.update_index("--add", "--remove", "-z", "--stdin", istream=listing)
             patch = frozen.diff_index(
-                "--cached", "-p", workspace.commit, stdout_as_string=False, strip_newline_in_stdout=False
+                "--cached",
+                "-p",
+                workspace.commit,
+                stdout_as_string=False,
+                strip_newline_in_stdout=False,
             )
     return patch
 

@@ -75,7 +75,9 @@ def _extract(path: str, target: str) -> bool:
             for member in archive:
                 parts = member.name.split("/")
                 if member.name.startswith("/") or ".." in parts:
-                    raise TpythonError(f"{path} has a file outside its folder: {member.name}.", _WAY_OUT)
+                    raise TpythonError(
+                        f"{path} has a file outside its folder: {member.name}.", _WAY_OUT
+                    )
                 wanted = ".git" not in parts and "__pycache__" not in parts
                 if wanted and (member.isfile() or member.islnk()):
                     _write(archive, member, f"{target}/{member.name}")

@@ -1,0 +1,1 @@
+"""The command line: a lazy router, and one file for each verb."""

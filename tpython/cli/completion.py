@@ -1,0 +1,64 @@
+"""What may come next on a command line. With no candidate, the shell offers files."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+
+from tpython import host
+from tpython.cli import help
+from tpython.cli.router import VERBS
+from tpython.errors import TpythonError
+from tpython.flags import FLAGS, SHORT, Flag, looks_like_gpus
+from tpython.jobs import control, ledger, records
+
+
+def candidates(words: Sequence[str]) -> list[str]:
+    """`words` follow the program's name. The last is the one being typed."""
+    *before, typed = words or [""]
+    with suppress(TpythonError):
+        return [
+            word for word in _all(before, typed) if word.startswith(typed) and word.isprintable()
+        ]
+    return []
+
+
+def _all(before: list[str], typed: str) -> Iterable[str]:
+    verb = before[0] if before and before[0] in VERBS else ""
+    known = help.flags_of(verb) if verb else FLAGS
+    pending, bare = _walk(before[bool(verb) :], known)
+    if "--" in before or (bare and verb in ("", "exec")):
+        return ()
+    if typed.startswith("-"):
+        return [f"--{name}" for name in (*known, "help")]
+    if pending:
+        return _values(pending)
+    if verb:
+        return _ids() if VERBS[verb][0].startswith("ID") else ()
+    return () if before else VERBS
+
+
+def _walk(words: list[str], known: Mapping[str, Flag]) -> tuple[Flag | None, bool]:
+    """The flag whose value comes next, and whether a bare word has come."""
+    pending, bare = None, False
+    for word in words:
+        if word.startswith("-"):
+            flag = known.get(SHORT.get(word) or word.lstrip("-").replace("-", "_"))
+            pending = flag if flag and flag.takes != "nothing" else None
+        elif not (pending and pending.takes == "gpus" and looks_like_gpus(word)):
+            bare |= not pending or pending.takes == "gpus"
+            pending = None
+    return pending, bare
+
+
+def _values(flag: Flag) -> Iterable[str]:
+    if flag.takes == "gpus":
+        return [*(str(gpu.index) for gpu in host.hardware().gpus), "all", "none"]
+    if flag.name in ("after", "resume"):
+        return _ids() if flag.name == "after" else [book.name for book in ledger.every()]
+    return [choice for choice in flag.value.split("|") if choice.islower() or choice.isdigit()]
+
+
+def _ids() -> list[str]:
+    ids = sorted({*control.all_active()[:200], *records.recently_finished(20)})
+    return [*map(str, ids), "last", *(book.name for book in ledger.every())]

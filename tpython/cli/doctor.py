@@ -1,0 +1,158 @@
+"""`tpython doctor`."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from glob import glob
+from typing import Literal, NamedTuple
+
+from topology import nvml
+from tpython import host, locks, paths, settings, text, units
+from tpython.cli import common
+from tpython.errors import TpythonError
+from tpython.settings import Settings
+from tpython.sharing.board import Board
+from tpython.sharing.view import user_name
+from tpython.workspace import layout
+
+FLAGS = common.table_of()
+_LITTLE_SPACE = 1 << 30
+
+
+class Finding(NamedTuple):
+    level: Literal["ok", "note", "FAULT"]
+    about: str
+    words: str
+
+
+def run(words: list[str]) -> int:
+    """Exits 1 if there is a fault."""
+    common.only_flags("doctor", words, FLAGS)
+    chosen, findings = Settings(), []
+    try:
+        chosen = settings.load(os.getcwd()).settings
+    except TpythonError as error:
+        findings.append(Finding("FAULT", "settings", str(error)))
+    findings += [*_machine(chosen), _shared(), *_disks(chosen), *_programs(), logout()]
+    for level, about, said in findings:
+        print(
+            f"{level:<6}{about:<15}" + ("\n" + " " * 21).join(map(text.printable, said.split("\n")))
+        )
+    return int(any(finding.level == "FAULT" for finding in findings))
+
+
+def _machine(chosen: Settings) -> Iterator[Finding]:
+    try:
+        machine = host.load(chosen, host.allowed_cpus())
+    except TpythonError as error:
+        yield Finding(
+            "FAULT", "driver" if isinstance(error, host.BrokenDriverError) else "map", str(error)
+        )
+        return
+    if not machine.gpus:
+        yield Finding("note", "driver", "no NVIDIA driver or GPU was found, so jobs run on the CPU")
+        return
+    yield Finding(
+        "ok", "driver", f"{nvml.driver_version()}, {text.count(len(machine.gpus), 'GPU')}"
+    )
+    for gpu in machine.gpus:
+        if gpu.problem or nvml.processes(gpu.index) is None:
+            problem = gpu.problem or "does not list its processes"
+            yield Finding(
+                "FAULT",
+                "driver",
+                f"GPU {gpu.index} {problem}.\nIt is never picked; see nvidia-smi.",
+            )
+    nodes = {core.node for core in machine.hardware.cores}
+    if machine.crowded:
+        yield Finding("note", "map", "there are fewer cores than GPUs, so some GPUs share a core")
+    elif None in machine.hardware.homes and len(nodes) > 1 and machine.source == "computed":
+        yield Finding(
+            "note",
+            "map",
+            "some GPUs' NUMA nodes are unknown, and are guessed.\nA [[cpu_map]] settles it.",
+        )
+    else:
+        yield Finding("ok", "map", f"{machine.source}; see `tpython topology`")
+
+
+def _shared() -> Finding:
+    root = paths.shared()
+    try:
+        Board(()).own_folder()
+    except OSError as error:
+        fix = "Have everyone set TPYTHON_SHARED_DIR to one local folder with mode 1777."
+        return Finding("FAULT", "shared folder", f"{root} cannot be used: {error.strerror}.\n{fix}")
+    mode = os.stat(root).st_mode
+    if mode & 0o1007 != 0o1007 and mode & 0o1070 != 0o1070:
+        return Finding(
+            "note",
+            "shared folder",
+            f"{root} is not open to all with the sticky bit.\nRun: chmod 1777 {root}",
+        )
+    return Finding("ok", "shared folder", root)
+
+
+def _disks(chosen: Settings) -> Iterator[Finding]:
+    for about, folder in (("records", paths.home()), ("workspaces", layout.parent_folder(chosen))):
+        try:
+            free = shutil.disk_usage(paths.private(folder)).free
+            with locks.holding(probe := f"{folder}/.doctor"):
+                os.unlink(probe)
+        except OSError as error:
+            yield Finding(
+                "FAULT",
+                about,
+                f"cannot write and lock in {folder}: {error.strerror}.\nSet TPYTHON_HOME.",
+            )
+            continue
+        space = f"{units.show_size(free / 2**20)} of disk space free in {folder}"
+        low = free < _LITTLE_SPACE
+        yield Finding(
+            "FAULT" if low else "ok", about, space + ".\nFree some; `tpython clean` may help." * low
+        )
+
+
+def _programs() -> Iterator[Finding]:
+    without = {
+        "taskset": "jobs need --cpu_range none",
+        "rsync": "code is copied without it",
+        "git": "no commit is recorded",
+    }
+    for program, outcome in without.items():
+        if not shutil.which(program):
+            yield Finding(
+                "FAULT" if program == "taskset" else "note", program, f"not found, so {outcome}"
+            )
+
+
+def logout(etc: str = "/etc", linger: str = "/var/lib/systemd/linger") -> Finding:
+    values: dict[str, str] = {}
+    for path in (
+        f"{etc}/systemd/logind.conf",
+        *sorted(glob(f"{etc}/systemd/logind.conf.d/*.conf")),
+    ):
+        with suppress(OSError), open(path, errors="replace") as file:
+            values |= dict(re.findall(r"(?m)^\s*(Kill\w+)\s*=[ \t]*(.*?)\s*$", file.read()))
+    user = user_name(os.getuid())
+    only, spared = (
+        values.get("KillOnlyUsers", "").split(),
+        values.get("KillExcludeUsers", "root").split(),
+    )
+    kills = (
+        user in only
+        if only
+        else values.get("KillUserProcesses", "").lower() in ("yes", "true", "on", "1")
+    )
+    if not kills or user in spared:
+        return Finding("ok", "logging out", "logind's settings let jobs run on")
+    first = "" if os.path.exists(f"{linger}/{user}") else "run `loginctl enable-linger`, and "
+    return Finding(
+        "FAULT",
+        "logging out",
+        f"kills your jobs here (KillUserProcesses).\nTo keep them, {first}work in `systemd-run --user --scope bash`.",
+    )

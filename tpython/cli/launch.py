@@ -1,0 +1,104 @@
+"""`tpython SCRIPT`, and where every other kind of single launch ends up."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+
+from tpython import text
+from tpython.command.split import split_launch
+from tpython.errors import did_you_mean, usage
+from tpython.flags import Options
+from tpython.launch import resolve
+
+
+def run(words: Sequence[str], ddp: int) -> int:
+    if list(words) == ["--version"]:
+        from importlib.metadata import version
+
+        print(f"tpython {version('tpython')}")
+        return 0
+    options = split_launch(words, ddp)
+    _refuse_stray_word(options)
+    return start(options)
+
+
+def _refuse_stray_word(options: Options) -> None:
+    from tpython.cli.router import VERBS
+
+    word = options.get("target", "")
+    if (
+        options.get("kind") != "script"
+        or not word.replace("-", "").isalnum()
+        or "workdir" in options
+    ):
+        return
+    if word in VERBS and not os.path.exists(word):
+        raise usage(f"{word} is a verb, and must be the first word.", f"Use: tpython {word} ...")
+    if not os.path.exists(word):
+        guess = did_you_mean(
+            word, [*VERBS, *(name for name in os.listdir() if name.endswith(".py"))]
+        )
+        raise usage(
+            f"{word} is neither a verb nor a file.",
+            f"{guess}To run a program, use: tpython exec {word}",
+        )
+
+
+def start(
+    typed: Options,
+    *,
+    beneath: Options | None = None,
+    env: dict[str, str] | None = None,
+    saved: str = "",
+) -> int:
+    here = ""
+    with suppress(FileNotFoundError):
+        here = os.getcwd()
+    launch = resolve.resolve(typed, beneath=beneath, env=env)
+    request = launch.request
+    resolve.refuse_on_slurm(request, os.environ)
+    after: list[int] = []
+    if request.after:
+        from tpython.jobs import control
+
+        after = control.resolve_after(request)
+    if request.slurm:
+        return _on_slurm(launch, after, here, saved)
+    if request.prints_only:
+        from tpython.launch import printed
+
+        print(printed.render(launch, here), end="")
+        return 0
+    from tpython.launch import foreground
+
+    if not request.queue:
+        return foreground.run(launch, after, saved)
+    job = foreground.enqueue(launch, after, saved)
+    if not request.quiet:
+        text.say(f"job {job.id} {job.state}; follow it with `tpython logs {job.id} -f`.")
+    print(job.id)
+    return 0
+
+
+def _on_slurm(launch: resolve.Launch, after: list[int], here: str, saved: str) -> int:
+    from tpython.slurm import submit
+
+    if launch.request.prints_only:
+        print(submit.printed(launch, after, here), end="")
+        return 0
+    job = submit.launch_one(launch, after, saved)
+    if not launch.request.quiet:
+        outcome = (
+            f"is skipped: {job.reason}"
+            if job.finished
+            else f"is SLURM's job {job.slurm_id}, log {job.log}"
+        )
+        text.say(f"job {job.id} {outcome}")
+    print(job.id, flush=True)
+    if not launch.request.wait:
+        return 0
+    from tpython.jobs import control
+
+    return control.exit_code(control.wait([job.id])[0])

@@ -1,0 +1,58 @@
+"""`tpython reserve`: a job that only sleeps, so that every verb works on it."""
+
+from __future__ import annotations
+
+from tpython import flags, text, units
+from tpython.cli import common
+from tpython.errors import usage
+from tpython.flags import Flag
+from tpython.launch import foreground, resolve
+
+FLAGS = common.table_of(
+    Flag("for", "T", flags.limit, "how long to hold them"),
+    *(
+        flags.FLAGS[name]
+        for name in ("gpus", "ngpus", "gpu_type", "name", "wait", "force", "allow_on_slurm")
+    ),
+)
+_FIXED = {
+    "kind": "exec",
+    "target": "sleep",
+    "new_dir": False,
+    "cwd": "project",
+    "queue": False,
+    "slurm": False,
+}
+_NO_DEFAULTS = {
+    "gpu_mem": None,
+    "per_gpu": 0,
+    "kill_after": 0,
+    "ddp": 0,
+    "hold": False,
+    "after": (),
+    "log_file": "",
+}
+
+
+def run(words: list[str]) -> int:
+    options = common.only_flags("reserve", words, FLAGS)
+    if (
+        "for" not in options
+        or not ("gpus" in options or options.get("ngpus"))
+        or options.get("gpus") == ("none",)
+    ):
+        raise usage(
+            "reserve needs GPUs and a time.", "For example: tpython reserve --ngpus 1 --for 2h"
+        )
+    seconds = options.pop("for")
+    typed = {"name": "reservation", **options, **_FIXED, **_NO_DEFAULTS, "args": (f"{seconds:f}",)}
+    launch = resolve.resolve(typed)
+    resolve.refuse_on_slurm(launch.request, launch.context.env)
+    job = foreground.detach(launch)
+    gpus = ",".join(map(str, job.gpus))
+    text.say(
+        f"{text.name_gpus(job.gpus)} reserved for {units.show_time(seconds)}, or until `tpython kill {job.id}`.\n"
+        f"Use them with CUDA_DEVICE_ORDER=PCI_BUS_ID CUDA_VISIBLE_DEVICES={gpus}"
+    )
+    print(job.id, gpus)
+    return 0

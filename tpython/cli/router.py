@@ -1,0 +1,88 @@
+"""Find the verb, import only its file, and turn every error into one message."""
+
+from __future__ import annotations
+
+import gc
+import os
+import signal
+import sys
+from importlib import import_module
+from typing import NoReturn
+
+from tpython import paths, text
+from tpython.command.split import HelpWantedError
+from tpython.errors import TpythonError, from_os, usage
+from tpython.process import signals
+
+# Each verb's usage, and what it does.
+VERBS = {
+    "status": ("[--json] [--watch]", "every GPU, who holds it, who waits and why"),
+    "topology": ("[--json]", "sockets, nodes, GPUs, links and each GPU's cores"),
+    "exec": ("[flags] -- PROGRAM ...", "run any program instead of Python"),
+    "sweep": ("FILE [flags] [-- ARGS]", "queue a grid of runs, or a list of commands"),
+    "reserve": ("--ngpus N --for T", "hold GPUs for a notebook"),
+    "shell": ("--slurm [flags]", "an interactive shell in an allocation"),
+    "jobs": ("[--all] [--json]", "your jobs"),
+    "show": ("ID [--json]", "all that is known of one job"),
+    "logs": ("ID [-f]", "a job's output"),
+    "diff": ("ID", "a job's code against today's"),
+    "wait": ("ID...", "wait for jobs, and exit as they did"),
+    "kill": ("ID... [--grace T]", "stop jobs"),
+    "hold": ("ID...", "keep queued jobs from starting"),
+    "release": ("ID...", "let held jobs start"),
+    "rerun": ("ID [flags] [-- ARGS]", "the same code, environment and arguments again"),
+    "clean": ("[--older_than T]", "recover stranded outputs, and prune"),
+    "doctor": ("", "check this machine"),
+}
+_TAKE_RANKS = ("exec", "sweep", "rerun")
+
+
+def route(program: str, words: list[str]) -> NoReturn:
+    gc.freeze()
+    _open_standard_streams()
+    signals.raise_on_ending()
+    try:
+        code = _run(program, words)
+        sys.stdout.flush()
+    except TpythonError as error:
+        text.say(str(error))
+        code = error.code
+    except signals.Stopped as stop:
+        code = -stop.number
+    except BrokenPipeError:
+        code = -signal.SIGPIPE
+    except OSError as error:
+        text.say(str(problem := from_os(error)))
+        code = problem.code
+    signals.exit_like(code)
+
+
+def _run(program: str, words: list[str]) -> int:
+    paths.anchor()
+    ranks = program.removeprefix("tpython_ddp")
+    ddp = int(ranks) if ranks.isdigit() else 0
+    verb = words[0] if words and words[0] in (*VERBS, "_step") else ""
+    try:
+        if not verb:
+            if not words or words == ["help"]:
+                raise HelpWantedError
+            return int(import_module("tpython.cli.launch").run(words, ddp))
+        if ddp and verb not in _TAKE_RANKS:
+            raise usage(f"{verb} takes no ranks.", f"Use: tpython {verb}")
+        module = import_module(f"tpython.cli.{verb.lstrip('_')}")
+        return int(module.run([*(["--ddp", ranks] if ddp else []), *words[1:]]))
+    except HelpWantedError:
+        from tpython.cli import help
+
+        print(help.of_verb(verb) if verb else help.overview())
+        return 0
+
+
+def _open_standard_streams() -> None:
+    """A closed one would otherwise be taken by the first file that is opened."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
+    sys.stdout = open(
+        1, "w", closefd=False, encoding=sys.getfilesystemencoding(), errors="surrogateescape"
+    )

@@ -1,0 +1,36 @@
+"""`tpython shell --slurm`."""
+
+from __future__ import annotations
+
+import os
+import signal
+
+from tpython import flags
+from tpython.cli import common
+from tpython.command import shell
+from tpython.errors import usage
+from tpython.launch import resolve
+from tpython.slurm import allocation, client, submit
+
+FLAGS = flags.FLAGS
+
+
+def run(words: list[str]) -> int:
+    options = common.only_flags("shell", words, FLAGS)
+    launch = resolve.resolve(options | {"kind": "exec"})
+    if not launch.request.slurm:
+        raise usage(
+            "shell needs --slurm.", "For a shell on this machine's GPUs, use: tpython exec bash"
+        )
+    request, env = submit.allocate(*launch), client.for_new_job(launch.context.env)
+    asked = [*allocation.options(request, request.name or "shell"), *submit.free_options(request)]
+    argv = ["srun", *asked, "--pty", request.shell or env.get("SHELL") or "bash"]
+    if request.prints_only:
+        print(shell.join(argv))
+        return 0
+    for number in (
+        signal.SIGPIPE,
+        signal.SIGXFSZ,
+    ):  # Python ignores these, and exec would keep that.
+        signal.signal(number, signal.SIG_DFL)
+    os.execve(client.find("srun", env), argv, env)
