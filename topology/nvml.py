@@ -19,7 +19,7 @@ class DriverError(Exception):
 class Gpu(NamedTuple):
     """What stays the same about a GPU. `problem` says why it cannot be used, if it cannot."""
 
-    index: int
+    index: int  # type: ignore[assignment]  # Hides tuple.index.
     name: str = "unknown"
     uuid: str = ""
     pci: str = ""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import subprocess
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Reply(NamedTuple):
@@ -20,7 +20,7 @@ def run(argv: Sequence[str], *, env: Mapping[str, str], limit: float, cwd: str =
     with local.env():
         local.env.clear()
         local.env.update(env)
-        process = local[argv[0]][tuple(argv[1:])].popen(
+        process: Any = local[argv[0]][tuple(argv[1:])].popen(
             stdin=subprocess.DEVNULL, cwd=cwd, new_session=True
         )
     try:

@@ -42,7 +42,8 @@ def show_time(seconds: float) -> str:
     """The two largest units: `45s`, `3m20s`, `2d4h`."""
     if 0 < seconds < 1:
         return f"{seconds:.1f}s"
-    left, parts = max(0, int(seconds)), []
+    left = max(0, int(seconds))
+    parts: list[str] = []
     for unit, size in reversed(_SECONDS.items()):
         number, left = divmod(left, size)
         if number or parts:

@@ -93,7 +93,8 @@ def parse(output: str) -> tuple[str, tuple[tuple[str, tuple[str, ...]], ...]]:
     blocks = re.findall(_BLOCK, output, re.DOTALL)
     if not blocks:
         raise ValueError("it printed no __WRITE_META_SEP____START_META__{...}__END_META__")
-    experiment, included = "", {}
+    experiment = ""
+    included: dict[str, Any] = {}
     for block in blocks:
         data = json.loads(block)
         if not isinstance(data, dict):

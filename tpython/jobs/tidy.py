@@ -24,7 +24,8 @@ def recover(workspace_folders: Collection[str]) -> tuple[int, list[str]]:
     busy = {job.submission for job in jobs if records.is_active(job)}
     # A job whose record cannot be read may still be running.
     unsure = set(control.all_active()) - {job.id for job in jobs}
-    moved, left = 0, []
+    moved = 0
+    left: list[str] = []
     tokens = set(paths.names_in(f"{paths.home()}/submissions"))
     for token in sorted(tokens):
         try:

@@ -14,7 +14,9 @@ from tpython.jobs.submissions import Context
 from tpython.request import Request
 from tpython.userfile import Table
 
-_ONLY_FOR_SLURM = ["nodes", "partition", "account", "qos", "constraint", "nodelist", "exclude", "comment", "cpus", "mem", "requeue", "sbatch"]
+_ONLY_FOR_SLURM = (
+    "nodes partition account qos constraint nodelist exclude comment cpus mem requeue sbatch"
+).split()
 _NOT_FOR_SLURM = ("gpu_mem", "per_gpu", "retries", "kill_after")
 
 
@@ -60,7 +62,7 @@ def resolve(
         for name in ("log_file", "taskset_scripts_dir")
         if (path := getattr(request, name))
     }
-    return Launch(request._replace(notify=(), workdir="", **places), context, config.site)  # type: ignore[arg-type]
+    return Launch(request._replace(notify=(), workdir="", **places), context, config.site)
 
 
 def _here() -> str:

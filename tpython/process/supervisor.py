@@ -54,7 +54,7 @@ class Supervisor:
         self.ranked, self.kill_at = ranked, _NEVER
         self.main = os.posix_spawn(
             program,
-            argv,
+            list(argv),
             env,
             file_actions=[(os.POSIX_SPAWN_DUP2, end, fd) for fd, end in self.streams.ends.items()],
             setpgroup=0,

@@ -46,7 +46,7 @@ class Waiter(NamedTuple):
     """Wants `count` of `gpus`. `turn` is when it became its user's next job, or 0 if it is not."""
 
     gpus: tuple[int, ...]
-    count: int = 1
+    count: int = 1  # type: ignore[assignment]  # Hides tuple.count.
     job: int = 0
     name: str = ""
     since: float = 0

@@ -5,14 +5,22 @@ from __future__ import annotations
 import re
 
 # Compiled extensions count as code: rebuilding one must not reach a running job.
-CODE = frozenset(["py", "pyi", "pyx", "pxd", "so", "sh", "bash", "zsh", "c", "cc", "cpp", "cxx", "h", "hpp", "cu", "cuh", "lua", "jl", "r"])
-CONFIG = frozenset(["yaml", "yml", "toml", "ini", "cfg", "conf", "gin", "json", "jsonnet", "libsonnet"])
+CODE = frozenset(("py pyi pyx pxd so sh bash zsh c cc cpp cxx h hpp cu cuh lua jl r").split())
+CONFIG = frozenset(("yaml yml toml ini cfg conf gin json jsonnet libsonnet").split())
 DATA = frozenset(
-    ["pt", "pth", "ckpt", "safetensors", "bin", "onnx", "npy", "npz", "h5", "hdf5", "pkl", "pickle", "parquet", "arrow", "feather", "tfrecord", "mdb", "db", "sqlite", "sqlite3", "csv", "tsv", "jsonl", "log", "png", "jpg", "jpeg", "gif", "bmp", "tif", "tiff", "webp", "wav", "mp3", "flac", "mp4", "avi", "zip", "tar", "gz", "tgz", "bz2", "xz", "zst"]
+    (
+        "pt pth ckpt safetensors bin onnx npy npz h5 hdf5 pkl pickle parquet arrow feather "
+        "tfrecord mdb db sqlite sqlite3 csv tsv jsonl log png jpg jpeg gif bmp tif tiff webp wav "
+        "mp3 flac mp4 avi zip tar gz tgz bz2 xz zst"
+    ).split()
 )
 # Folders that tools fill with copies of code and configuration.
 TOOL_FOLDERS = frozenset(
-    ["wandb", "mlruns", "lightning_logs", "multirun", "node_modules", "site-packages", ".git", ".hg", ".svn", ".hydra", ".venv", ".tox", ".nox", ".cache", ".ssh", ".aws", ".ipynb_checkpoints", ".mypy_cache", ".ruff_cache", ".pytest_cache"]
+    (
+        "wandb mlruns lightning_logs multirun node_modules site-packages .git .hg .svn .hydra "
+        ".venv .tox .nox .cache .ssh .aws .ipynb_checkpoints .mypy_cache .ruff_cache "
+        ".pytest_cache"
+    ).split()
 )
 ENVIRONMENT_MARKS = frozenset(("pyvenv.cfg", "conda-meta"))
 

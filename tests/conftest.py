@@ -1,0 +1,39 @@
+import pytest
+from bed import needs, simgpu
+from bed.lab import Lab, User
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def driver(tmp_path_factory):
+    needs.programs("cc")
+    return simgpu.compile_driver(tmp_path_factory.mktemp("driver") / "libnvidia-ml.so.1")
+
+
+@pytest.fixture
+def lab(driver):
+    """A server with eight simulated GPUs."""
+    lab = Lab(driver)
+    yield lab
+    lab.close()
+
+
+@pytest.fixture
+def me(lab):
+    return User(lab)
+
+
+@pytest.fixture
+def colleague(lab):
+    """A second real Unix user."""
+    needs.other_user("nobody")
+    return User(lab, "nobody")

@@ -1,0 +1,347 @@
+"""An edit never reaches a started job, and an output is never lost."""
+
+import io
+import os
+import signal
+import tarfile
+from pathlib import Path
+
+import pytest
+from bed import needs
+from bed.lab import BIN, until
+
+WAIT = """
+    import os, sys, time
+    def wait():
+        print("started")
+        while not os.path.exists("go"):
+            time.sleep(0.02)
+    here = os.path.dirname(os.path.abspath(__file__))
+"""
+EXPERIMENT = """
+    import sys
+    if "--write_metas" in sys.argv:
+        print('__WRITE_META_SEP____START_META__{"exp_name": "%s"}__END_META__' % sys.argv[1])
+        sys.exit()
+    import model
+    print("model", model.VERSION)
+"""
+
+
+@pytest.mark.parametrize(
+    "how", [["late.py"], ["-m", "late"], ["exec", "sh", "-c", "python -m late"]]
+)
+def test_an_edit_reaches_neither_the_job_nor_its_spawned_workers(me, how):
+    me.write(
+        "late.py",
+        WAIT
+        + """
+    def show():
+        sys.path.append("./lib")
+        import model, helper
+        print("sees", model.VERSION, helper.VERSION)
+    if __name__ == "__main__":
+        import multiprocessing
+        wait()
+        show()
+        worker = multiprocessing.get_context("spawn").Process(target=show)
+        worker.start()
+        worker.join()
+    """,
+    )
+    me.write(".gitignore", "lib/")
+    me.commit()
+    for name in ("model.py", "lib/helper.py"):
+        me.write(name, "VERSION = 1")
+    job = me.start(*how).wait_for("started")
+    for name in ("model.py", "lib/helper.py"):
+        me.write(name, "VERSION = 2")
+    me.write("go")
+    assert job.finish().stdout.count("sees 1 1") == 2
+
+
+@pytest.mark.parametrize("layout", ["src/", ""])
+def test_an_editable_install_is_frozen_too(me, layout):
+    """With `src`, setuptools writes a path file. Without it, an import finder."""
+    me.write(
+        "pyproject.toml",
+        f"[project]\nname = 'pkg'\nversion = '1'\n{'' if layout else '[tool.setuptools]' + chr(10) + 'packages = [' + repr('pkg') + ']'}",
+    )
+    me.write(f"{layout}pkg/__init__.py")
+    me.write(f"{layout}pkg/model.py", "VERSION = 1")
+    me.write(
+        "tools/late.py", WAIT + "    wait(); import pkg.model; print('sees', pkg.model.VERSION)"
+    )
+    venv = me.home / "venv"
+    me.spawn(BIN / "python", "-m", "venv", "--without-pip", venv).finish()
+    me.spawn(
+        BIN / "python",
+        "-m",
+        "pip",
+        "install",
+        "-q",
+        "--no-index",
+        "--no-build-isolation",
+        "--prefix",
+        venv,
+        "-e",
+        ".",
+    ).finish()
+    job = me.start("tools/late.py", env={"PATH": f"{venv}/bin:/usr/bin:/bin"}).wait_for("started")
+    me.write(f"{layout}pkg/model.py", "VERSION = 2")
+    me.write("go")
+    assert job.finish().stdout.endswith("sees 1\n")
+
+
+def test_an_existing_sitecustomize_still_runs(me):
+    me.write("../site/sitecustomize.py", "import builtins; builtins.MARK = 'mine'")
+    me.write(
+        "main.py", "import sitecustomize; print(MARK, 'site' in sitecustomize.__file__.split('/'))"
+    )
+    assert me.run("main.py", env={"PYTHONPATH": str(me.home / "site")}).stdout == "mine True\n"
+
+
+def test_a_module_that_the_job_generates_can_be_imported(me):
+    me.write("main.py", "open('made.py', 'w').write('print(42)'); import made")
+    assert me.run("main.py").stdout == "42\n"
+
+
+def test_outputs_end_up_where_plain_python_would_put_them(me):
+    me.write(
+        "write.py",
+        WAIT
+        + """
+    for folder in ("out", here + "/new/deep", here + "/empty", here + "/../beside"):
+        os.makedirs(folder)
+    for path in ("out/m.pt", here + "/new/deep/m.pt", here + "/../beside/m.pt", here + "/old.json"):
+        open(path, "w").write("output")
+    open(here + "/draft", "w").write("output")
+    os.replace(here + "/draft", here + "/best.pt")
+    os.symlink(here + "/best.pt", here + "/latest")
+    import model
+    wait()
+    """,
+    )
+    for name in ("old.json", "best.pt", "model.py"):
+        me.write(name, "0")
+    job = me.start("write.py").wait_for("started").wait_for("outputs are collecting")
+    assert me.read("out/m.pt") == "output"
+    me.write("go")
+    job.finish()
+    for name in ("new/deep/m.pt", "../beside/m.pt", "old.json", "best.pt", "latest"):
+        assert me.read(name) == "output"
+    assert (me.project / "empty").is_dir()
+    assert not (me.project / "__pycache__").exists()
+    assert me.workspaces() == []
+
+
+def test_where_both_sides_changed_both_are_kept(me):
+    me.write(
+        "write.py", WAIT + "    [open(f'{here}/{n}.json', 'w').write('job') for n in 'ab']; wait()"
+    )
+    me.write("a.json", "0")
+    job = me.start("write.py").wait_for("started")
+    for name in ("a.json", "b.json", "go"):
+        me.write(name, "person")
+    assert "changed both" in job.finish().stderr
+    assert [me.read(name) for name in ("a.json", "b.json")] == ["person"] * 2
+    assert [me.read(name) for name in ("a.tpython-1.json", "b.tpython-1.json")] == ["job"] * 2
+
+
+def test_outputs_that_cannot_come_back_are_kept_until_clean_can(me):
+    me.write(
+        "write.py",
+        WAIT + "    os.mkdir(here + '/out'); open(here + '/out/m', 'w').write('x'); wait()",
+    )
+    job = me.start("write.py").wait_for("started")
+    obstacle = me.write("out")
+    me.write("go")
+    assert str(me.workspaces()[0]) in job.finish().stderr
+    obstacle.unlink()
+    me.run("clean")
+    assert (me.read("out/m"), me.workspaces()) == ("x", [])
+
+
+def test_clean_recovers_outputs_after_every_process_was_killed(me, lab):
+    me.write("write.py", WAIT + "    open(here + '/m.pt', 'w').write('x'); wait()")
+    me.start("write.py").wait_for("started")
+    processes = lab.processes()
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for process in processes:
+            process.send_signal(number)
+    until(lambda: not lab.processes())
+    me.run("clean", "--older_than", "0")
+    assert (me.read("m.pt"), me.workspaces(), me.jobs()) == ("x", [], [])
+
+
+@pytest.mark.parametrize("git", ["none", "no commit", "submodule"])
+def test_everything_is_found_and_no_data_is_copied(me, git):
+    root = "my project"
+    files = [
+        "flowers_dataset.py",
+        "a.png",
+        "../data/x.bin",
+        "lib/inner.py",
+        "data/1/x.npy",
+        ".env",
+        "#odd.py",
+    ]
+    for name in files:
+        me.write(f"{root}/{name}", "1")
+    me.write(f"{root}/.venv/pyvenv.cfg")
+    me.write(
+        f"{root}/main.py", WAIT + f"    assert all(open(f'{{here}}/{{n}}').read() for n in {files})"
+    )
+    if git == "no commit":
+        me.git("init", "-q", cwd=root)
+    if git == "submodule":
+        me.commit(f"{root}/lib")
+        me.write(f"{root}/gone.py")
+        me.commit(root)
+        (me.project / root / "gone.py").unlink()
+    me.run("--remove_temp_dir", "0", "main.py", cwd=root)
+    copy = Path(me.job()["workspace"])
+    copied = {
+        str(Path(folder, name).relative_to(copy))
+        for folder, _, names in os.walk(copy)
+        for name in names
+        if not Path(folder, name).is_symlink()
+    }
+    assert copied == {"main.py", "flowers_dataset.py", "lib/inner.py", "#odd.py"}
+
+
+def test_a_data_set_is_not_walked_and_the_code_beside_it_is_still_frozen(me):
+    for folder in range(120):
+        for name in range(100):
+            me.write(f"shard{folder}/{name}.dat")
+    me.write("zoo/model.py")
+    result = me.run("--remove_temp_dir", "0", "probe.py")
+    assert "too big to search" in result.stderr
+    assert not Path(me.job()["workspace"], "zoo").is_symlink()
+
+
+def test_settings_say_what_is_copied_and_where(me):
+    me.write(".tpython.toml", "[workspace]\ncopy = ['*.txt']\nlink = ['vendor']\ndir = '../spaces'")
+    me.write("vocab.txt")
+    me.write("vendor/big.py")
+    me.run("--remove_temp_dir", "0", "probe.py")
+    copy = Path(me.job()["workspace"])
+    assert copy.is_relative_to(me.home / "spaces")
+    assert [(copy / name).is_symlink() for name in ("vocab.txt", "vendor")] == [False, True]
+
+
+def test_a_home_folder_is_not_frozen_whole(me):
+    me.write("../main.py", "print(__file__)")
+    result = me.run("--remove_temp_dir", "0", "main.py", cwd="..")
+    assert "only the source directly in it" in result.stderr
+    assert Path(result.stdout.strip()).with_name("project").is_symlink()
+
+
+def test_cwd_copy_runs_inside_and_brings_outputs_back(me):
+    me.write("main.py", "import os; open('m.pt', 'w').write(os.getcwd())")
+    me.run("--cwd", "copy", "main.py")
+    assert "/workspaces/" in me.read("m.pt")
+    assert me.probe("-n", "0", "probe.py")["file"] == str(me.project / "probe.py")
+
+
+def test_without_rsync_and_git_the_code_is_frozen_all_the_same(me):
+    me.commit()
+    (me.home / "bin").mkdir()
+    (me.home / "bin/taskset").symlink_to("/usr/bin/taskset")
+    assert "/workspaces/" in me.probe("probe.py", env={"PATH": f"{me.home}/bin:{BIN}"})["file"]
+    assert "same as today's" in me.run("diff", "last").stderr
+
+
+def test_the_commit_and_the_edits_are_recorded(me):
+    needs.programs("git")
+    me.write("old.py", "OLD = 1\n")
+    commit = me.commit()
+    me.write("old.py", "OLD = 2\n")
+    me.write("new.py", "NEW = 1\n")
+    status = me.git("status", "--porcelain")
+    assert me.probe("probe.py")["env"]["WANDB_GIT_COMMIT"] == commit
+    job = me.job()
+    assert (job["commit"], job["dirty"]) == (commit, True)
+    patch = Path(job["edits"]).read_text()
+    assert "+OLD = 2" in patch
+    assert "+NEW = 1" in patch
+    assert me.git("status", "--porcelain") == status
+
+
+@pytest.fixture
+def experiment(me):
+    me.write("train.py", EXPERIMENT)
+    me.write("model.py", "VERSION = 'today'")
+    return me
+
+
+def write_tar(path, files):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, "w") as archive:
+        for name, content in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content.encode()))
+
+
+@pytest.mark.parametrize("form", ["code/", "", "./code/"])
+def test_an_experiment_resumes_with_its_saved_code(experiment, form):
+    me, saved = (
+        experiment,
+        {"train.py": experiment.read("train.py"), "model.py": "VERSION = 'saved'"},
+    )
+    if form == "code/":
+        for name, content in saved.items():
+            me.write(f"runs/a/code/{name}", content)
+    else:
+        write_tar(
+            me.project / "runs/a/code.tar",
+            {form + name: content for name, content in saved.items()},
+        )
+    result = me.run("train.py", "runs/a")
+    assert result.stdout == "model saved\n"
+    assert "resuming" in result.stderr
+    assert me.run("--fresh_code", "train.py", "runs/a").stdout == "model today\n"
+    assert me.read("model.py") == "VERSION = 'today'"
+
+
+@pytest.mark.parametrize("damage", ["garbage", "cut", "climbs"])
+def test_a_damaged_code_tar_is_refused_and_kept(experiment, damage):
+    me, path = experiment, experiment.project / "runs/a/code.tar"
+    write_tar(
+        path, {"train.py": "#" * 512, "../../../escaped.py" if damage == "climbs" else "b.py": "#"}
+    )
+    if damage != "climbs":
+        path.write_bytes(b"garbage" if damage == "garbage" else path.read_bytes()[:1024])
+    assert "code.tar" in me.refused("train.py", "runs/a", code=125)
+    assert path.exists()
+    assert me.workspaces() == []
+
+
+def test_experiments_that_share_a_last_name_keep_their_files(experiment):
+    me = experiment
+    for folder in ("one/run/", "two/run/"):
+        me.write(f"{folder}keep.txt", "kept")
+        me.run("train.py", folder)
+    assert [me.read(f"{top}/run/keep.txt") for top in ("one", "two")] == ["kept"] * 2
+    assert all("model today" in me.read(f"{top}/run/log.txt") for top in ("one", "two"))
+
+
+def test_one_experiment_folder_takes_one_run_and_warns_of_another_commit(experiment):
+    me = experiment
+    me.write("train.py", EXPERIMENT + WAIT + "    wait()")
+    me.commit()
+    me.write("runs/a/cur_git_sha.txt", "0123456789")
+    me.start("train.py", "runs/a").wait_for("started\n").wait_for("was started at commit 0123456")
+    assert "already running" in me.refused("train.py", "runs/a", code=125)
+
+
+def test_a_config_edited_during_the_run_is_noted(me):
+    me.write("run.yaml", "a: 1")
+    job = me.start("hold.py", "go", "--config", "run.yaml").wait_for("started")
+
+    def noted():
+        me.write("run.yaml", "a: 22")
+        return "run.yaml has changed" in job.stderr
+
+    until(noted)
