@@ -19,7 +19,7 @@ from bed import machines, simgpu
 
 BIN = Path(sys.executable).parent
 REPOSITORY = Path(__file__).resolve().parents[2]
-PATIENCE = 90
+PATIENCE = 60
 
 # Prints where it runs and what it was given, in one write.
 PROBE = """

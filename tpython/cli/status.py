@@ -116,7 +116,9 @@ def _screen(machine: Machine, scene: Scene) -> RenderableType:
     for view in scene.views:
         index, total = view.gpu.index, view.gpu.memory_mib
         load = None if view.gpu.problem else nvml.load(index)
-        notes = _notes(view, scene) or [f"kept for {user_name(kept[index].uid)}"] * (index in kept)
+        notes = _notes(view, scene)
+        if index in kept and not notes:
+            notes = [f"kept for {user_name(kept[index].uid)}"]
         memory = (
             f"{view.used / 1024:.1f}/{total / 1024:.0f}G"
             if view.used is not None and total

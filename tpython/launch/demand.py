@@ -194,8 +194,7 @@ def _check_cpus(request: Request, machine: Machine) -> None:
 
 def note_on_machine(request: Request, context: Context, machine: Machine, wanted: Demand) -> str:
     if machine.gpus or wants_no_gpu(request, context) or "SLURM_JOB_ID" in context.env:
-        crowded = machine.crowded and wanted.count and request.cpu_range == "parse_gpus"
-        return "there are fewer cores than GPUs here, so some GPUs share a core." if crowded else ""
+        return ""
     if wanted.among:
         return f"this machine has no GPU, so {text.name_gpus(wanted.among)} cannot be checked."
     return "this machine has no GPU, so the job runs on the CPU."

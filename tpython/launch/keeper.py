@@ -246,7 +246,9 @@ class Keeper:
             self._say(note)
         job = self.job
         where = [text.name_gpus(job.gpus)] if job.gpus else []
-        where += [f"CPUs {job.cpus}" if job.cpus else "any CPU"]
+        crowded = self.start.machine.crowded and job.gpus and job.request.cpu_range == "parse_gpus"
+        shared = " (shared: fewer cores than GPUs)" if crowded else ""
+        where += [f"CPUs {job.cpus}{shared}" if job.cpus else "any CPU"]
         shown = (
             os.path.relpath(job.log, self.context.cwd)
             if paths.inside(job.log, self.context.cwd)
