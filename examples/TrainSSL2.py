@@ -99,6 +99,7 @@ def train(args: argparse.Namespace) -> int:
 
     if ranks > 1:
         dist.barrier()
+        del model  # If it outlives the group, gloo can deadlock while it is torn down.
         dist.destroy_process_group()
     if rank == 0:
         say(f"stopped at step {step}" if stopped_by else f"finished at step {step}")

@@ -98,7 +98,7 @@ def test_a_warned_job_checkpoints_and_is_requeued_with_its_old_code(me):
     )
     job_id = submit(me, "--time", "3m", "--requeue", "1", "TrainSSL2.py", ddp=2)
     me.write("TrainSSL2.py", "raise SystemExit('edited')")
-    me.start("wait", job_id).finish(patience=500)
+    me.start("wait", job_id).finish(None, patience=500)
     log = me.log()
     assert re.search(
         r"stopped at step (\d+)\n.*requeued.*resumed at step \1\n.*finished at step 60",
@@ -231,7 +231,7 @@ def test_the_sites_policy_decides_what_was_left_open(me):
         "--slurm", "--partition", "big", "--ngpus", "4", "--nodelist", "node1", "probe.py", code=2
     )
     me.run("--slurm", "--wait", "--gpu_type", "v100", "probe.py")
-    assert "NodeList=node2" in asked(me, 1)
+    assert "NodeList=node2" in asked(me, "last")
 
 
 def test_a_refusal_comes_in_slurms_words_and_records_nothing(me):

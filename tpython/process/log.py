@@ -14,6 +14,7 @@ _PATIENCE = 0.3  # How long an unfinished line is held back, in case it is drawn
 _SNAPSHOT_EVERY = 30.0  # How often a live bar is logged all the same.
 _BAR_LINES = 8  # How many lines above the cursor a live display may span.
 _UP = re.compile(rb"\x1b\[(\d{0,3})[AF]")
+_CUT_SHORT = re.compile(rb"\x1b(\[\??\d{0,3})?\Z")
 _ERASE = re.compile(rb"\x1b\[[012]?K|\x1b\[\?25[hl]")
 
 
@@ -33,6 +34,7 @@ class Collapser:
     def __init__(self) -> None:
         self.rows = [b""]  # What may yet be drawn over.
         self.row = 0
+        self.cut = b""  # The start of an escape sequence, whose end is yet to come.
         self.returned = False  # The next text replaces the row.
         self.live = False  # The rows are a display that has been drawn over.
         self.moves_up = False
@@ -44,6 +46,9 @@ class Collapser:
             self.since = now
         if b"\0" in data:  # No text, so none of it is a redraw.
             return self.drain() + data
+        data, self.cut = self.cut + data, b""
+        if b"\x1b" in data[-8:] and (cut := _CUT_SHORT.search(data, max(0, len(data) - 8))):
+            data, self.cut = data[: cut.start()], cut[0]
         if b"\r" in data:
             data = data.replace(b"\r\n", b"\n")
         if (
@@ -108,7 +113,7 @@ class Collapser:
 
     def drain(self) -> bytes:
         done = b"\n".join(self.rows) + (b"\n" if self.live and self.rows[-1] else b"")
-        self.rows, self.row = [b""], 0
+        done, self.rows, self.row, self.cut = done + self.cut, [b""], 0, b""
         self.returned = self.live = self.moves_up = False
         return done
 

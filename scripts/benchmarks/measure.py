@@ -1,0 +1,65 @@
+"""Time rivals in turns, and report against a target."""
+
+from __future__ import annotations
+
+import statistics
+import subprocess
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from bed.lab import User, until
+
+Timer = Callable[[], float]
+
+
+class Result(NamedTuple):
+    work: str
+    value: float
+    detail: str
+    most: float | None = None
+    least: float | None = None
+
+    @property
+    def met(self) -> bool:
+        return (self.least or -1e9) <= self.value <= (1e9 if self.most is None else self.most)
+
+    def row(self) -> str:
+        target = (
+            f"≥ {self.least:g}" if self.least else "" if self.most is None else f"≤ {self.most:g}"
+        )
+        value = f"{self.value:.2f}{'' if self.met else ' (missed)'}"
+        return f"| {self.work} | {value} | {target} | {self.detail} |"
+
+
+def medians(rounds: int, *timers: Timer, warm: bool = True) -> list[float]:
+    """In turns, so that a change in the machine's load falls on all alike."""
+    runs = [[timer() for timer in timers] for _ in range(rounds + warm)]
+    return [statistics.median(column) for column in zip(*runs[warm:], strict=True)]
+
+
+def timer(user: User, *argv: object, mark: bytes | None = None, **options: object) -> Timer:
+    """To the command's end, or to the first line of its output that holds `mark`."""
+
+    def run() -> float:
+        output = subprocess.PIPE if mark else subprocess.DEVNULL
+        start = time.perf_counter()
+        process = user.popen(argv, stdout=output, stderr=subprocess.DEVNULL, **options)
+        if mark:
+            assert any(mark in line for line in process.stdout), f"{argv} never printed {mark!r}"
+            took = time.perf_counter() - start
+            process.communicate()
+        else:
+            process.wait()
+            took = time.perf_counter() - start
+        assert not process.returncode, f"{argv} failed"
+        until(lambda: not user.lab.processes())
+        return took
+
+    return run
+
+
+def against(ours: float, theirs: float) -> str:
+    if theirs < 1 and ours < 1:
+        return f"{ours * 1000:.0f} ms against {theirs * 1000:.0f} ms"
+    return f"{ours:.2f} s against {theirs:.2f} s"

@@ -1,0 +1,136 @@
+"""The package as a whole: its layers, its installation, its shell files and its soaks."""
+
+import ast
+import json
+import shutil
+import sys
+
+import pytest
+from bed import needs
+from bed.lab import BIN, REPOSITORY
+from bed.terminal import Terminal
+
+DRIVERS = ("dispatcher", "lanes", "sweep", "control", "tidy")
+PARTS = ("command", "workspace", "process", "sharing")
+
+
+def layer(module):
+    top, part, name = [*module.split("."), "", ""][:3]
+    if top == "topology":
+        return 0
+    if part in ("cli", "__main__"):
+        return 6
+    if part == "slurm" or (part == "jobs" and name in DRIVERS):
+        return 5
+    return {"launch": 4, "jobs": 3, **dict.fromkeys(PARTS, 2)}.get(part, 1)
+
+
+def test_imports_point_down_only():
+    upward, seen = [], 0
+    for path in [*REPOSITORY.glob("tpython/**/*.py"), *REPOSITORY.glob("topology/*.py")]:
+        module = ".".join(path.relative_to(REPOSITORY).with_suffix("").parts)
+        for node in ast.walk(ast.parse(path.read_text())):
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+            if isinstance(node, ast.ImportFrom):
+                names = [f"{node.module}.{alias.name}" for alias in node.names]
+            ours = [name for name in names if name.startswith(("tpython.", "topology."))]
+            seen += len(ours)
+            upward += [(module, name) for name in ours if layer(name) > layer(module)]
+            upward += [
+                (module, name) for name in names if name == "pynvml" and module != "topology.nvml"
+            ]
+    assert seen > 100
+    assert upward == []
+
+
+def test_the_script_waits_for_no_heavy_import(me):
+    me.commit()
+    trace = me.run("exec", "true", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    imported = {
+        line.rpartition("|")[2].strip() for line in trace.split("tpython: job")[0].splitlines()
+    }
+    assert "pynvml" in imported
+    assert imported.isdisjoint(
+        {"rich", "git", "plumbum", "psutil", "apprise", "tarfile", "dataclasses"}
+    )
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_elsewhere_it_runs_the_main_job_in_another_environments_python(me, source):
+    needs.torch()
+    checkout = me.project / "checkout"
+    for name in ("tpython", "topology", "scripts"):
+        shutil.copytree(
+            REPOSITORY / name, checkout / name, ignore=shutil.ignore_patterns("__pycache__")
+        )
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(REPOSITORY / name, checkout)
+    pip, venv = [BIN / "python", "-m", "pip", "-q"], me.home / "own"
+    offline = ["--no-index", "--no-deps", "--no-build-isolation"]
+    me.commit("checkout")
+    me.spawn(
+        *pip,
+        "wheel",
+        *offline,
+        "-w",
+        me.home,
+        checkout if source == "wheel" else f"git+file://{checkout}",
+    ).finish()
+    shutil.rmtree(checkout)
+    me.spawn(BIN / "python", "-m", "venv", "--without-pip", venv).finish()
+    me.spawn(
+        *pip, "--python", venv / "bin/python", "install", *offline, *me.home.glob("*.whl")
+    ).finish()
+    # Its dependencies, and no torch: that is in the environment on PATH alone.
+    (packages,), (ours,) = venv.glob("lib/*/site-packages"), BIN.parent.glob("lib/*/site-packages")
+    for name in ("pynvml.py", "psutil", "git", "gitdb", "smmap"):
+        (packages / name).symlink_to(ours / name)
+    shutil.copy(REPOSITORY / "examples/TrainSSL2.py", me.project)
+    job = me.spawn(venv / "bin/tpython_ddp4", "--gpus", 0, 1, 2, 3, "TrainSSL2.py", "--lr", "1e-3")
+    assert "finished at step 60" in job.finish(patience=240).stdout
+    assert str(packages) in (me.state / "jobs/1/run.sh").read_text()
+    assert len(list(venv.glob("bin/tpython*"))) == 17
+
+
+def test_the_aliases_are_plain_torchrun(me):
+    needs.torch()
+    terminal = Terminal(me).type(f"source {REPOSITORY}/scripts/aliases.sh\n").expect("ready$ ")
+    terminal.type(
+        'python_ddp2 probe.py --log x | grep -c \'"--log", "x"\' | sed s/^/ranks=/\n'
+    ).expect("ranks=2")
+    assert not me.state.exists()
+
+
+@pytest.mark.parametrize("shell", ["bash", "zsh"])
+def test_completion_offers_verbs_flags_gpus_and_jobs(me, shell):
+    needs.programs(shell)
+    me.write("../state/last_id", "4710")
+    me.run("probe.py")
+    terminal = Terminal(me, ("bash", "--norc", "-i") if shell == "bash" else ("zsh", "-f", "-i"))
+    first = "autoload compinit; compinit -uD; " * (shell == "zsh")
+    terminal.type(f"{first}source {REPOSITORY}/scripts/completion.{shell}; echo load''ed\n").expect(
+        "loaded"
+    )
+    for typed, added in (
+        ("tpython topo", "logy"),
+        ("tpython_ddp2 --launc", "her"),
+        ("tpython logs 47", "11"),
+        ("tpython --gpus 0 a", "ll"),
+        ("tpython --gpus 0 prob", "e.py"),
+    ):
+        terminal.expect("ready$ ").type(f"{typed}\t\x01echo \x05 :end\n").expect(
+            f"{typed}{added} :end\r\n"
+        )
+    assert me.run("_step", "complete", "--gpus", "").stdout.split() == [*"01234567", "all", "none"]
+
+
+@pytest.mark.parametrize(("kind", "count"), [("launches", 60), ("queue", 120)])
+def test_a_short_soak_finds_no_fault(me, kind, count):
+    needs.other_user("nobody")
+    soak = me.spawn(sys.executable, REPOSITORY / "scripts/soak.py", kind, "--count", count).finish(
+        patience=280
+    )
+    verdict = json.loads(soak.stdout)
+    assert verdict["faults"] == {}
+    assert verdict["killed"]
+    assert verdict["states"]["succeeded"] > count / 5
