@@ -10,7 +10,7 @@ from bed import needs
 from bed.lab import BIN, REPOSITORY
 from bed.terminal import Terminal
 
-DRIVERS = ("dispatcher", "lanes", "sweep", "control", "tidy")
+DRIVERS = ("dispatcher", "lanes", "crew", "sweep", "control", "tidy")
 PARTS = ("command", "workspace", "process", "sharing")
 
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import json
 import os
-import signal
 from collections.abc import Callable
 
 from tpython import paths, store, text
@@ -45,17 +44,19 @@ def _finish(folder: str) -> int:
     return 0 if report.complete else CANNOT_START
 
 
-def _reap(job_id: str, _tag: str) -> None:
-    """The guard, after its keeper has died. It still holds the job's lock and claim."""
-    from tpython.jobs import ending, queue, records
-    from tpython.process import tree
+def _reap(pocket: str, _tag: str) -> None:
+    """The guard, after its keeper has died."""
+    import socket
 
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    from tpython.jobs import ending, queue
+    from tpython.process import guard, tree
+
     tree.end_family(0)
-    job = records.read(int(job_id))
-    if records.is_active(job) and not ending.abandon(job, "its keeper was killed").finished:
-        os.closerange(3, os.sysconf("SC_OPEN_MAX"))
-        queue.announce([job.id])
+    job_id = guard.take_back(socket.socket(fileno=int(pocket)))
+    # The keeper may have held a job that it had not started yet. That one is still queued.
+    queue.announce([job_id])
+    if job_id:
+        ending.settle(job_id, "its keeper was killed")
 
 
 def _dispatch() -> None:

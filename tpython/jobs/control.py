@@ -142,9 +142,10 @@ def _kill(job_id: int, grace: float | None, reason: str, told: set[tuple[int, in
     job = ending.settle(job_id)
     if job.pid and (job.id, job.pid) not in told:
         told.add((job.id, job.pid))
-        if grace is not None:
-            with suppress(OSError):
-                store.write_bytes(job.grace_file, b"%f\n" % grace)
+        with suppress(OSError):
+            store.write_bytes(job.stop_file, b"" if grace is None else b"%f\n" % grace)
+        # Read again: a keeper goes on to another job only if it saw no such file after this one.
+        job = records.read(job_id)
         if tree.signal_if_same(job.pid, job.born, signal.SIGTERM):
             tree.signal_if_same(job.pid, job.born, signal.SIGCONT)
     return not records.is_active(job)

@@ -10,14 +10,16 @@ import signal
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
+from importlib import import_module
 
 from tpython import locks, paths, store, text
 from tpython.errors import TpythonError
 from tpython.jobs import ending, lanes, queue, records, submissions
+from tpython.jobs.crew import Crew, Member
 from tpython.jobs.dependencies import Dependencies
 from tpython.jobs.lanes import Lane, LaneKey
 from tpython.jobs.records import Job
-from tpython.launch import keeper
+from tpython.launch.start import Start
 from tpython.process import tree
 from tpython.sharing.admission import Demand
 from tpython.sharing.broker import Broker, Grant, Scene
@@ -30,6 +32,7 @@ _submission = lru_cache(maxsize=8)(submissions.read)
 
 
 def serve() -> None:
+    import_module("tpython.workspace.freeze")  # Once here, and not in every keeper.
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     with suppress(OSError):
         os.sched_setaffinity(0, range(os.sysconf("SC_NPROCESSORS_CONF")))
@@ -65,7 +68,7 @@ class Dispatcher:
         self.lanes: dict[LaneKey, Lane] = {}
         self.lane_of: dict[int, LaneKey] = {}
         self.owned: dict[int, Job] = {}  # Running, or about to be.
-        self.dependencies = Dependencies()
+        self.dependencies, self.crew = Dependencies(), Crew()
         self.broker: Broker | None = None
         self.scenes: dict[int, Scene] = {}
         self.reasons: dict[str, str] = {}
@@ -86,12 +89,14 @@ class Dispatcher:
         if self.broker:
             self.broker.stop_waiting()
         self._publish({})
+        self.crew.dismiss()
         self.wakeup.close()
         os.close(self.changes)
 
     def _catch_up(self) -> bool:
         """Whether anything waits."""
         tree.reap()
+        self.crew.listen()
         news = b"".join(iter(lambda: os.read(self.changes, 1 << 20), b""))
         changed = {int(word) for word in news.split() if word.isdigit()}
         changed.update(i for i in self.owned if not locks.path_is_held(records.marker(i)))
@@ -205,34 +210,37 @@ class Dispatcher:
 
     def _try(self, lane: Lane, job_id: int, wanted: Demand, ahead: list[Waiter]) -> str:
         """Why the job cannot start. Empty if it has, or if it is worth looking again at once."""
-        tag, grant = paths.token(), Grant(wanted.among)
+        key, grant = self.lane_of[job_id], Grant(wanted.among)
         if wanted.count:
             scene = self._scene(lane)
             assert self.broker
             verdict = self.broker.decide(wanted, scene, ahead)
             if not verdict.gpus:
                 return verdict.reason
-            claim = Claim((), job_id, lane.name, tag=tag)
+            member = self.crew.choose(key)
+            claim = Claim((), job_id, lane.name, tag=member.tag)
             if not (taken := self.broker.take(wanted, verdict, scene, lane.machine, claim)):
                 return ""
             grant = taken
             if not ahead:
                 self.broker.stop_waiting()  # Our next job goes to the back of the line.
+        else:
+            member = self.crew.choose(key)
         started = False
         try:
-            started = self._start(lane, job_id, grant, tag)
+            started = self._start(lane, job_id, grant, member)
         finally:
             if grant.posted and not started:
                 grant.posted.withdraw()
         return ""
 
-    def _start(self, lane: Lane, job_id: int, grant: Grant, tag: str) -> bool:
+    def _start(self, lane: Lane, job_id: int, grant: Grant, member: Member) -> bool:
         owner = records.own(job_id)
         try:
             job = records.read(job_id)
             if owner is not None and job.state == "queued":
-                job = job._replace(tag=tag, gpus=grant.gpus)
-                start = keeper.Start(
+                job = job._replace(tag=member.tag, gpus=grant.gpus)
+                start = Start(
                     job, _submission(job.submission), lane.machine, grant, owner, late=True
                 )
                 ours = [
@@ -241,8 +249,7 @@ class Dispatcher:
                     self.wakeup.fd,
                     *(self.broker.fds if self.broker else ()),
                 ]
-                keeper.begin(start, None, (fd for fd in ours if fd >= 0))
-                signal.pthread_sigmask(signal.SIG_SETMASK, ())
+                self.crew.hand(member, self.lane_of[job_id], start, [fd for fd in ours if fd >= 0])
                 self._forget(job_id)
                 self.owned[job_id], owner = job, None
                 return True

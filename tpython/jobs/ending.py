@@ -130,20 +130,16 @@ def tell_of_brake(submission: Submission) -> None:
     notify.send(submission.context.notify, submission.context.env, title, body)
 
 
-def settle(job_id: int) -> Job:
+def settle(job_id: int, why: str = "its keeper died, or the machine restarted") -> Job:
     """The record of a job of this host's, put right if its owner has died."""
     job = records.read(job_id)
     if job.state in ("queued", "held") and not job.foreground:
         return job
     with records.owning(job_id) as orphan:
-        return (
-            abandon(orphan, "its keeper died, or the machine restarted")
-            if orphan
-            else records.read(job_id)
-        )
+        return _abandon(orphan, why) if orphan else records.read(job_id)
 
 
-def abandon(job: Job, why: str) -> Job:
+def _abandon(job: Job, why: str) -> Job:
     """For a job that has lost its owner. One that never started stays in the queue."""
     if job.state == "running":
         from tpython.process import tree

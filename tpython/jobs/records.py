@@ -60,9 +60,9 @@ class Job(NamedTuple):
         return paths.job(self.id)
 
     @property
-    def grace_file(self) -> str:
-        """`kill --grace` leaves its time here before it signals the keeper."""
-        return f"{self.folder}/grace"
+    def stop_file(self) -> str:
+        """`kill` writes this, with any grace time, before it signals the keeper."""
+        return f"{self.folder}/stop"
 
 
 def new_ids(count: int) -> range:

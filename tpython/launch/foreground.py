@@ -16,6 +16,7 @@ from tpython.jobs import ending, queue, records
 from tpython.jobs.records import Job
 from tpython.launch import code, demand, examine, keeper, submit, waiting
 from tpython.launch.resolve import Launch
+from tpython.launch.start import Start
 from tpython.process import front, terminal, tree
 from tpython.sharing.admission import Demand
 from tpython.sharing.broker import Grant
@@ -48,13 +49,13 @@ def detach(launch: Launch) -> Job:
     start = _ready(launch, (), "")
     job = start.job._replace(gpus=start.grant.gpus)
     records.write(job)
-    keeper.begin(start, None, ())
+    keeper.begin(start, lambda guard: keeper.Keeper(start, guard).run())
     while records.is_active(job) and ending.settle(job.id).state == "queued":
         time.sleep(0.005)
     return job
 
 
-def _ready(launch: Launch, after: Sequence[int], saved: str) -> keeper.Start:
+def _ready(launch: Launch, after: Sequence[int], saved: str) -> Start:
     request, context = launch.request, launch.context
     program = examine.examine(request, context)
     torch = examine.ask_about_torch(request, program, context)
@@ -89,7 +90,7 @@ def _ready(launch: Launch, after: Sequence[int], saved: str) -> keeper.Start:
     notes = draft.notes
     if not request.quiet:
         notes = [demand.note_on_machine(request, context, machine, wanted), *notes]
-    start = keeper.Start(
+    start = Start(
         job, draft.submission, machine, grant, owner or 0, tuple(filter(None, notes)), held
     )
     return _wait(start, wanted) if request.wait else start
@@ -99,7 +100,7 @@ def _experiment_lock(program: Program) -> tuple[int, ...]:
     return (experiment.lock(program.experiment, program.script),) if program.experiment else ()
 
 
-def _wait(start: keeper.Start, wanted: Demand) -> keeper.Start:
+def _wait(start: Start, wanted: Demand) -> Start:
     job, context = start.job, start.submission.context
     key = demand.peak_key(job.request, context, "")
 
@@ -144,14 +145,15 @@ def _wait_for_others(job: Job, tell: Callable[[str], None]) -> None:
         raise TpythonError(f"{standing.never}.", f"So job {job.id} is skipped.")
 
 
-def _attend(start: keeper.Start) -> int:
+def _attend(start: Start) -> int:
     sys.stdout.flush()
     tree.adopt_orphans()
     pty = terminal.open_pty()
     from_front, to_keeper = os.pipe()
     from_keeper, to_front = os.pipe()
+    link = keeper.Attendance(pty, from_front, to_front)
     guard = keeper.begin(
-        start, keeper.Attendance(pty, from_front, to_front), (to_keeper, from_keeper)
+        start, lambda its: keeper.Keeper(start, its, link).run(), (to_keeper, from_keeper)
     )
     for fd in (from_front, to_front):
         os.close(fd)

@@ -26,7 +26,7 @@ class Watch:
     def __init__(self, say: Callable[[str], None]) -> None:
         self.say = say
         self.checks: list[Callable[[], bool]] = []  # Each returns whether it is done.
-        self.over = threading.Event()
+        self.started, self.over = False, threading.Event()
         self.slowest = _SLOWEST
         self.meter: Meter | None = None
         self.key: peaks.Key | None = None
@@ -91,7 +91,8 @@ class Watch:
         self.checks.append(check)
 
     def start(self) -> None:
-        if self.checks:
+        if self.checks and not self.started:
+            self.started = True
             threading.Thread(target=self._run, daemon=True).start()
 
     def _run(self) -> None:

@@ -1,23 +1,50 @@
 """Start a keeper under a guard: a tiny shell that ends the job if the keeper is killed outright.
 
-The guard is the keeper's parent and a subreaper, and it shares the keeper's locks. So the job's
-processes fall to it, and the GPUs stay claimed until it has ended them.
+The guard is the keeper's parent and a subreaper, so the job's processes fall to it. It also keeps
+the job's locks alive, so the GPUs stay claimed until it has ended those processes.
 """
 
 from __future__ import annotations
 
 import os
 import signal
-from collections.abc import Callable, Iterable, Sequence
-from typing import NoReturn
+import socket
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import NamedTuple, NoReturn
 
+from tpython import paths
 from tpython.process import signals, streams, tree
 
 _SCRIPT = 'read -r word; [ "$word" = done ] || exec "$@"'
 
 
-def start(keeper: Callable[[int], None], rescue: Sequence[str], shared: Iterable[int]) -> int:
-    """Returns the guard's pid. `keeper` gets a descriptor that reports an error if the guard dies."""
+class Guard(NamedTuple):
+    """The keeper's link to its guard. `pipe` reports an error if the guard dies.
+
+    A descriptor that was sent through a socket stays open until it is received. So the guard
+    holds whatever lies in the socket that it shares with the keeper, without ever reading it.
+    """
+
+    pipe: int
+    inlet: socket.socket
+    pocket: socket.socket
+
+    def entrust(self, job_id: int, locks: Sequence[int]) -> None:
+        """Replaces what it held for an earlier job."""
+        take_back(self.pocket)
+        socket.send_fds(self.inlet, [b"%d" % job_id], locks)
+
+
+def take_back(pocket: socket.socket) -> int:
+    """Let go of the locks that a guard holds. Returns their job, or 0."""
+    with suppress(BlockingIOError):
+        return int(pocket.recv(32, socket.MSG_DONTWAIT))
+    return 0
+
+
+def start(keeper: Callable[[Guard], None], tag: str) -> int:
+    """Returns the guard's pid. Signals are held back from here on, in the caller too."""
     signals.hold_back()
     if pid := os.fork():
         return pid
@@ -25,27 +52,27 @@ def start(keeper: Callable[[int], None], rescue: Sequence[str], shared: Iterable
         os.setsid()
         tree.adopt_orphans()
         reader, writer = os.pipe()
+        inlet, pocket = socket.socketpair(type=socket.SOCK_DGRAM)
         if not os.fork():
             os.close(reader)
-            _keep(keeper, writer)
+            _keep(keeper, Guard(writer, inlet, pocket))
         streams.silence()
         os.dup2(reader, 0)
         os.chdir("/")
-        for fd in shared:
-            os.set_inheritable(fd, True)
-        signal.set_wakeup_fd(-1)
+        pocket.set_inheritable(True)
         for number in (*signals.ENDING, *signals.USER):
             signal.signal(number, signal.SIG_IGN)
+        rescue = paths.step("reap", str(pocket.fileno()), tag)
         os.execv("/bin/sh", ["sh", "-c", _SCRIPT, tree.GUARD, *rescue])
     finally:
         os._exit(1)
 
 
-def _keep(keeper: Callable[[int], None], to_guard: int) -> NoReturn:
+def _keep(keeper: Callable[[Guard], None], guard: Guard) -> NoReturn:
     try:
         os.setsid()
         tree.adopt_orphans()
-        keeper(to_guard)
-        os.write(to_guard, b"done\n")
+        keeper(guard)
+        os.write(guard.pipe, b"done\n")
     finally:
         os._exit(0)

@@ -66,7 +66,7 @@ class Collapser:
             self.rows[0] += data
             self.live = False
             return b""
-        done = self.rows[0] + data[:end] if self.rows[0] else data[:end]
+        done = b"".join((self.rows[0], memoryview(data)[:end]))
         self.rows, self.live, self.since = [data[end:]], False, now
         return done
 

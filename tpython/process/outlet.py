@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import select
+import stat
 import threading
 from collections import deque
 from contextlib import suppress
@@ -24,9 +25,18 @@ class Outlet:
         self.spilled = self.unspilled = 0
         self.open = True
         self.changed = threading.Condition()
-        threading.Thread(target=self._run, daemon=True).start()
+        # A file or /dev/null has no reader that could stall.
+        self.direct = stat.S_ISREG(os.fstat(fd).st_mode) or os.path.samestat(
+            os.fstat(fd), os.stat(os.devnull)
+        )
+        if not self.direct:
+            threading.Thread(target=self._run, daemon=True).start()
 
     def write(self, data: bytes) -> None:
+        if self.direct:
+            with suppress(OSError):
+                self._write_all(data)
+            return
         with self.changed:
             spilling = self.spilled > self.unspilled
             if not spilling and self.changed.wait_for(self._has_room, _STALLED_AFTER):
@@ -75,16 +85,19 @@ class Outlet:
             except OSError:  # The reader has gone: `| head -1`, or a closed terminal.
                 self.close()
 
-    def _pass_on(self, data: bytes) -> None:
-        from_disk = (
-            b"" if data or self.spill is None else os.pread(self.spill, _CHUNK, self.unspilled)
-        )
-        rest = memoryview(data or from_disk)
+    def _write_all(self, data: bytes) -> None:
+        rest = memoryview(data)
         while rest:
             try:
                 rest = rest[os.write(self.fd, rest) :]
             except BlockingIOError:
                 select.select([], [self.fd], [])
+
+    def _pass_on(self, data: bytes) -> None:
+        from_disk = (
+            b"" if data or self.spill is None else os.pread(self.spill, _CHUNK, self.unspilled)
+        )
+        self._write_all(data or from_disk)
         with self.changed:
             self.size -= len(data)
             self.unspilled += len(from_disk)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import signal
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
 from typing import NoReturn
 
 ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
@@ -30,10 +31,26 @@ def raise_on_ending() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, ENDING)
 
 
+@contextmanager
+def raising() -> Iterator[None]:
+    """Within it, a signal that ends the process raises Stopped. After it, they are held back."""
+    raise_on_ending()
+    try:
+        yield
+    finally:
+        hold_back()
+
+
+@cache
+def _wakeup_pipe(_pid: int) -> int:
+    reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    return reader
+
+
 class Inbox:
     def __init__(self, numbers: Iterable[int]) -> None:
-        self.fd, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+        self.fd = _wakeup_pipe(os.getpid())
         for number in numbers:
             signal.signal(number, lambda *_: None)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())

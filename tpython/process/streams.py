@@ -14,7 +14,8 @@ from tpython import text
 from tpython.process.log import Collapser, Log
 from tpython.process.outlet import Outlet
 
-_CHUNK = 1 << 20
+_PIPE = 1 << 20
+_CHUNK = 120 << 10  # Stays in the cache, and below the size that malloc maps afresh each time.
 _TAIL = 1 << 15
 
 
@@ -48,11 +49,35 @@ class Streams:
         together = len(piped) == 2 and (not attended or os.path.sameopenfile(1, 2))
         for group in [piped] if together else [[fd] for fd in piped]:
             reader, writer = os.pipe()
-            with suppress(OSError):
-                fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, _CHUNK if attended else _CHUNK // 16)
+            if attended:
+                with suppress(OSError):
+                    fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, _PIPE)
             self.ends |= dict.fromkeys(group, writer)
             self._add(reader, group, folder, attended)
-        threading.Thread(target=self._run, daemon=True).start()
+        self.pump: threading.Thread | None = None
+        self.closing = False
+        if attended:
+            self.start()
+
+    def start(self) -> None:
+        if not self.pump:
+            self.pump = threading.Thread(target=self._run, daemon=True)
+            self.pump.start()
+
+    def close(self) -> None:
+        """For a keeper that goes on to another job. It has pipes, and no reader."""
+        if self.pty or self.outlets:
+            return
+        self.closing = True
+        for end in set(self.ends.values()):
+            os.close(end)
+        if self.pump:
+            self.pump.join(1)
+        with self.busy:
+            for fd in (*self.sources, self.log.fd):
+                os.close(fd)
+            self.sources.clear()
+            self.log.fd = -1
 
     def _add(self, source: int, targets: list[int], folder: str, attended: bool) -> None:
         outlet = Outlet(targets[0], folder) if attended else None
@@ -79,11 +104,11 @@ class Streams:
         poller = select.poll()
         for fd in self.sources:
             poller.register(fd, select.POLLIN)
-        while True:
+        while not self.closing:
             holding = any(any(source.collapser.rows) for source in self.sources.values())
             ready = poller.poll(200 if holding else None)
             with self.busy:
-                for fd, _ in ready:
+                for fd, _ in [] if self.closing else ready:
                     self._move(fd)
                 for source in self.sources.values():
                     self.log.write(source.collapser.tick(time.monotonic()))
@@ -97,14 +122,14 @@ class Streams:
         if source.outlet:
             source.outlet.write(data)
         self.log.write(source.collapser.feed(data, time.monotonic()))
-        self.tail = data[-_TAIL:] if len(data) >= _TAIL else (self.tail + data)[-_TAIL:]
+        self.tail = data if len(data) >= _TAIL else self.tail[-_TAIL:] + data
         return len(data)
 
     def flush(self) -> None:
         """Take in all that has been written so far. Something left running may write for ever."""
         with self.busy:
             for fd, source in self.sources.items():
-                budget = 2 * _CHUNK
+                budget = 2 * _PIPE
                 while budget > 0 and (moved := self._move(fd)):
                     budget -= moved
                 self.log.write(source.collapser.drain())

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from psutil import Process
 
 _NEVER = float("inf")
+_BRIEF = 0.02
 _DEFAULT_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGTTOU, signal.SIGTTIN, signal.SIGTSTP)
 
 
@@ -66,9 +67,13 @@ class Supervisor:
                 os.tcsetpgrp(self.terminal, self.main)
                 os.killpg(self.main, signal.SIGCONT)  # In case it read before the terminal was its.
 
-    def wait(self, limit: float) -> int:
+    def wait(self, limit: float, if_it_lasts: Callable[[], None]) -> int:
         """The main process's exit code. After `limit` seconds, if that is not 0, it is stopped."""
         self.stop_at = time.monotonic() + limit if limit else _NEVER
+        self.step(_BRIEF)  # A command that is over at once needs no threads.
+        if self.main:
+            self.streams.start()
+            if_it_lasts()
         while self.main:
             self.step(0.05 if self.paused else None)
             if self.main and time.monotonic() >= self.stop_at:
@@ -79,6 +84,9 @@ class Supervisor:
 
     def sweep(self, on_gpu: Callable[[list[int]], Collection[int]]) -> list[Process]:
         """End what the main process left behind. Returns what may stay after a success."""
+        if not self.children:
+            return []
+        self.streams.start()
         told: set[Process] = set()
         self.kill_at = min(self.kill_at, time.monotonic() + self.grace())
         while self.children and (left := tree.family(self.helpers)):
@@ -95,6 +103,14 @@ class Supervisor:
             self.step(0.05)
         self.kill_at = _NEVER
         return []
+
+    def deliver(self) -> None:
+        """Wait until the reader has had all of the output, or the user has had enough."""
+        self.interrupted = False
+        while not (self.streams.delivered(0.1) or self.why_stopped or self.interrupted):
+            self.step(0)
+        self.streams.delivered(0.5)
+        self.streams.detach()
 
     def step(self, timeout: float | None) -> None:
         """Wait for one thing to happen, and deal with it."""

@@ -75,6 +75,12 @@ def _words(pid: int) -> list[str]:
         return []
 
 
+def name_of(pid: int) -> str:
+    with suppress(OSError), open(f"/proc/{pid}/comm", errors="replace") as file:
+        return f"{file.read().strip()} (pid {pid})"
+    return f"pid {pid}"
+
+
 def tag_of(pid: int) -> str:
     """The tag of the run that a process belongs to. Each guard shows it as its last argument."""
     for above in ancestors(pid):

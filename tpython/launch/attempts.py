@@ -1,0 +1,131 @@
+"""Run a job's command, again if it fails and may be retried, and judge how it ended."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from tpython.command import ranks
+from tpython.errors import NOT_EXECUTABLE, TpythonError
+from tpython.jobs.records import Job
+from tpython.launch import demand, scripts
+from tpython.launch.start import Ready, Start
+from tpython.launch.watch import Watch
+from tpython.process import signals
+from tpython.process.supervisor import Supervisor
+from tpython.sharing import meter
+from tpython.workspace import configs
+from tpython.workspace.layout import Workspace
+
+if TYPE_CHECKING:
+    from psutil import Process
+
+_OUT_OF_MEMORY = (
+    b"CUDA out of memory",
+    b"CUDA error: out of memory",
+    b"CUDA_ERROR_OUT_OF_MEMORY",
+    b"CUBLAS_STATUS_ALLOC_FAILED",
+    b"RESOURCE_EXHAUSTED",
+)
+
+
+def run(
+    start: Start,
+    ready: Ready,
+    workspace: Workspace | None,
+    supervisor: Supervisor,
+    say: Callable[[str], None],
+) -> tuple[Job, list[Process]]:
+    """The job as it ended, and the processes that may outlive it."""
+    job, request, watch = ready.job, ready.job.request, _watch(start, workspace, say)
+    for attempt in range(1, request.retries + 2):
+        _spawn(supervisor, ready)
+        if attempt == 1:
+            _save_script(start, ready, workspace, say)
+        exit_code = _ranks_code(ready, supervisor.wait(request.kill_after, watch.start))
+        staying = supervisor.sweep(lambda pids: meter.holders(start.machine.gpus, pids))
+        supervisor.streams.flush()
+        stopped = supervisor.why_stopped or (
+            "interrupted" if supervisor.interrupted and exit_code else ""
+        )
+        crowded = (
+            exit_code and not stopped and _was_crowded_out(start, watch, supervisor.streams.tail)
+        )
+        if not exit_code or stopped or crowded or attempt > request.retries:
+            break
+        say(f"exit code {signals.shell_code(exit_code)}; retry {attempt} of {request.retries}.")
+    watch.stop(succeeded=not exit_code and not stopped)
+    job = job._replace(
+        attempts=job.attempts + attempt, peak_gpu_mem=(watch.meter and watch.meter.peak) or None
+    )
+    if crowded:
+        say("out of GPU memory beside other jobs, so it will run once more, alone.")
+        return job._replace(state="queued", alone=True, pid=0, gpus=(), started=0), staying
+    return job._replace(
+        state="killed" if stopped else "failed" if exit_code else "succeeded",
+        reason=f"{stopped}, and killed when the grace time ran out"
+        if supervisor.forced
+        else stopped,
+        exit_code=exit_code,
+        ended=time.time(),
+    ), staying
+
+
+def _spawn(supervisor: Supervisor, ready: Ready) -> None:
+    try:
+        supervisor.spawn(ready.executable, ready.plan.argv, ready.env, ready.plan.ranked)
+    except OSError as error:
+        cause = f"cannot run {ready.plan.argv[0]}: {error.strerror}."
+        raise TpythonError(cause, code=NOT_EXECUTABLE) from None
+
+
+def _watch(start: Start, workspace: Workspace | None, say: Callable[[str], None]) -> Watch:
+    request, context, watch = start.job.request, start.submission.context, Watch(say)
+    if start.grant.posted:
+        key = demand.peak_key(request, context, start.submission.sweep)
+        watch.gpus(start.grant, start.grant.booking, key, context.settings.settle_time)
+    watch.configs(configs.present(request.args, context.cwd))
+    if workspace:
+        watch.outputs(workspace)
+    return watch
+
+
+def _save_script(
+    start: Start, ready: Ready, workspace: Workspace | None, say: Callable[[str], None]
+) -> None:
+    job, commit = ready.job, workspace.commit if workspace else ""
+    try:
+        scripts.save(
+            job,
+            scripts.render(
+                job.request, job.program, start.submission.context, ready.placement, commit
+            ),
+        )
+    except OSError as error:
+        say(f"cannot save the run's script: {error.strerror}. The job goes on.")
+
+
+def _was_crowded_out(start: Start, watch: Watch, last_output: bytes) -> bool:
+    job = start.job
+    if job.request.gpu_mem != "auto" or job.alone or job.foreground:
+        return False
+    company = start.grant.had_company or (watch.meter is not None and watch.meter.had_company)
+    return company and any(sign in last_output for sign in _OUT_OF_MEMORY)
+
+
+def _ranks_code(ready: Ready, agents: int) -> int:
+    """The first failing rank's exit code, where the agent has turned it into its own."""
+    if not ready.plan.ranked:
+        return agents
+    try:
+        with open(path := ready.env[ranks.RANK_EXITS]) as file:
+            first = int(file.readline())
+        os.unlink(path)
+    except (OSError, ValueError):
+        return agents
+    # The shim's shell reports a signal as 128 and its number.
+    by_signal = 128 < first < 128 + signal.SIGSTOP
+    return agents and (128 - first if by_signal else first)
