@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 from bed import needs, simgpu
 from bed.lab import Lab, User
@@ -11,6 +13,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# Under nohup or `&` these are ignored, and every job would inherit that.
+for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, signal.SIG_DFL)
 
 
 @pytest.fixture(scope="session")

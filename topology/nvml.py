@@ -63,9 +63,14 @@ def _nvml() -> Any:
     return _session(os.getpid())
 
 
-@cache
 def _handle(index: int) -> Any:
-    return _nvml().nvmlDeviceGetHandleByIndex(index)
+    return _handle_in(os.getpid(), index)
+
+
+@cache
+def _handle_in(pid: int, index: int) -> Any:
+    """Like the session, a handle does not survive a fork."""
+    return _session(pid).nvmlDeviceGetHandleByIndex(index)
 
 
 def _ask(index: int, question: Callable[..., Any], *args: object) -> Any:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import signal
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
@@ -38,8 +39,10 @@ def serve() -> None:
         os.sched_setaffinity(0, range(os.sysconf("SC_NPROCESSORS_CONF")))
     while True:
         lock = locks.open_file(queue.lock_path())
-        if not locks.take(lock):
-            return
+        while not locks.take(lock):
+            if queue.has_dispatcher():
+                return
+            time.sleep(0.02)
         os.ftruncate(lock, 0)
         os.write(lock, b"%d\n" % os.getpid())
         Dispatcher(lock).run()

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from tpython import environment, locks, paths, store
+from tpython.process import tree
 
 
 def folder() -> str:
@@ -47,8 +48,15 @@ def _append(job_ids: Iterable[int], flags: int) -> None:
         file.write("".join(f"{job_id}\n" for job_id in job_ids).encode())
 
 
+def has_dispatcher() -> bool:
+    with suppress(FileNotFoundError), open(lock_path(), "rb", buffering=0) as file:
+        pid = file.read(32).strip()
+        return not (pid.isdigit() and tree.is_dying(int(pid))) and locks.is_held(file.fileno())
+    return False
+
+
 def revive() -> None:
-    if not os.path.exists(changes_path()) or locks.path_is_held(lock_path()):
+    if not os.path.exists(changes_path()) or has_dispatcher():
         return
     import subprocess
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 GUARD = "tpython-guard"
 _PR_SET_CHILD_SUBREAPER = 36
+_PF_EXITING = 4
 
 
 @cache
@@ -43,6 +44,14 @@ def birth(pid: int) -> str:
     """Tells a process from any other that has had or will have its pid. Empty once it has ended."""
     fields = _stat(pid)
     return f"{_boot()}/{fields[19].decode()}" if fields and fields[0] != b"Z" else ""
+
+
+def is_dying(pid: int) -> bool:
+    """Killed or exiting. On a busy machine it may hold its locks for a while yet."""
+    fields = _stat(pid)
+    return bool(
+        fields and (int(fields[6]) & _PF_EXITING or int(fields[28]) >> signal.SIGKILL - 1 & 1)
+    )
 
 
 @cache

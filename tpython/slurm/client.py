@@ -109,6 +109,18 @@ def queue(env: Mapping[str, str], only: str = "") -> dict[str, Entry]:
     return {row[0]: Entry(row[1], row[2]) for row in rows if len(row) == 3}
 
 
+def is_preempted(slurm_id: str) -> bool:
+    """During a partition's grace time, such a job still counts as running. True if in doubt."""
+    try:
+        return bool(
+            re.search(
+                r"PreemptTime=\d", call(["scontrol", "show", "job", slurm_id], os.environ).out
+            )
+        )
+    except TpythonError:
+        return True
+
+
 def nodes(names: str, env: Mapping[str, str]) -> list[Node]:
     found = []
     for line in call(["scontrol", "--oneliner", "show", "node", names], env).out.splitlines():

@@ -40,11 +40,12 @@ def ended(job_id: int) -> None:
     job, entry = records.read(job_id), None
     with suppress(TpythonError):
         entry = client.queue(os.environ, job.slurm_id).get(job.slurm_id)
+    may_return = job.request.requeue or "--requeue" in job.request.sbatch
+    if may_return and (not entry or entry.state != "RUNNING" or client.is_preempted(job.slurm_id)):
+        return  # SLURM may be about to run it again, from this workspace. A later verb will see.
     if not entry or entry.state == "RUNNING":
         stopped = tracking.read_status(job).last == "stopped-exit"
         entry = Entry("TIMEOUT", "") if stopped and entry else None
-    elif job.request.requeue:
-        return  # It may have been preempted and be about to run again. A later verb will see.
     elif entry.state == "COMPLETING":  # This script still runs, so SLURM is ending the job.
         entry = Entry("TIMEOUT" if entry.reason == "TimeLimit" else "CANCELLED", "")
     tracking.update(job, entry)
