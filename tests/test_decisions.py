@@ -228,3 +228,10 @@ def test_a_strangers_notice_is_made_safe(fields):
             True,
             True,
         )
+
+
+def test_lines_printed_above_a_live_display_are_logged_at_once():
+    collapser, erase = Collapser(), b"\r\x1b[2K\x1b[1A\x1b[2K"
+    collapser.feed(b"bar 1\nloss 1" + erase + b"bar 2\nloss 2", 0)
+    assert collapser.feed(erase + b"a warning\nbar 3\nloss 3", 0) == b"a warning\n"
+    assert collapser.drain() == b"bar 3\nloss 3\n"

@@ -275,8 +275,4 @@ def test_notifications_tell_of_the_real_end_and_keep_their_secret(me, inbox):
         "tpython: sweep two submitted",
     ]
     shown = output.stdout + output.stderr + me.run("show", "1", "--json").stdout
-    assert (
-        "hush"
-        not in shown
-        + me.spawn("grep", "-rl", "--exclude=*.tar", "hush", me.state).finish(None).stdout
-    )
+    assert "hush" not in shown + me.spawn("grep", "-rl", "hush", me.state).finish(None).stdout

@@ -296,3 +296,13 @@ def test_shell_opens_a_shell_in_an_allocation(me):
     terminal = Terminal(me).type("tpython shell --slurm --ngpus 2\n")
     until(lambda: "RUNNING" in me.spawn("squeue", "-h", "-o", "%T").finish().stdout)
     terminal.type('echo "<$CUDA_VISIBLE_DEVICES>"; exit\n').expect("<0,1>")
+
+
+def test_another_cluster_that_shares_the_home_leaves_the_job_alone(me):
+    job_id = submit(me, "--hold", "probe.py")
+    env = stand_in(me, "squeue", "true") | {
+        "SLURM_CONF": str(me.write("../other.conf", "ClusterName=other"))
+    }
+    assert me.json("jobs", env=env)["jobs"][0]["state"] != "killed"
+    assert "on the cluster local" in me.refused("kill", job_id, env=env, code=125)
+    assert me.job(job_id)["state"] == "held"

@@ -10,6 +10,9 @@ import pytest
 from bed import needs
 from bed.lab import BIN, until
 
+from tpython.settings import Settings
+from tpython.workspace import freeze, layout, outputs
+
 WAIT = """
     import os, sys, time
     def wait():
@@ -345,3 +348,56 @@ def test_a_config_edited_during_the_run_is_noted(me):
         return "run.yaml has changed" in job.stderr
 
     until(noted)
+
+
+def test_a_runs_own_configs_beside_its_checkpoints_are_not_code(me):
+    me.write("out/step-1/config.json")
+    me.write("out/step-1/model.safetensors")
+    me.run("--remove_temp_dir", "0", "probe.py")
+    assert Path(me.job()["workspace"], "out").is_symlink()
+
+
+def test_rerun_keeps_the_commit_and_needs_no_script_today(me):
+    commit = me.commit()
+    me.run("probe.py")
+    (me.project / "probe.py").unlink()
+    assert me.probe("rerun", "1")["env"]["WANDB_GIT_COMMIT"] == commit
+
+
+def test_checkpoints_that_the_job_rotates_in_the_copy_rotate_in_the_project(me):
+    me.write(
+        "rotate.py",
+        WAIT
+        + """
+    for age in (1, 0):
+        os.replace(f"{here}/{age}.pt", f"{here}/{age + 1}.pt")
+    open(f"{here}/0.pt", "w").write("new")
+    """,
+    )
+    for age in range(3):
+        me.write(f"{age}.pt", f"was {age}")
+    me.run("rotate.py")
+    assert [me.read(f"{age}.pt") for age in range(3)] == ["new", "was 0", "was 1"]
+    assert not any(path.is_symlink() for path in me.project.iterdir())
+
+
+def test_a_link_never_takes_the_place_of_a_file(me):
+    me.write(
+        "link.py",
+        WAIT + "    os.unlink(here + '/m.pt'); os.symlink(os.getcwd() + '//m.pt', here + '/m.pt')",
+    )
+    me.write("m.pt", "precious")
+    me.run("link.py")
+    assert me.read("m.pt") == "precious"
+
+
+@pytest.mark.parametrize("root", ["/", "/usr"])
+def test_near_the_top_of_the_file_system_an_untouched_copy_holds_no_output(tmp_path, root):
+    """Only reads those folders: nothing is brought back."""
+    source = freeze.Source(root, only_packages=True)
+    settings = Settings(workspace_dir=str(tmp_path))
+    workspace = freeze.freeze(source, settings, "copy", keep=False, quiet=True)
+    assert os.path.islink(
+        workspace.copy_of("/usr/bin") if root == "/usr" else workspace.copy_of("/usr")
+    )
+    assert list(outputs.written(layout.read_manifest(workspace.folder))) == []

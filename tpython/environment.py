@@ -30,6 +30,13 @@ def split_secrets(env: Mapping[str, str]) -> tuple[Env, Env]:
     return {name: value for name, value in env.items() if name not in secret}, secret
 
 
+def slurm_conf(env: Mapping[str, str]) -> str:
+    """The path of the cluster's configuration, if there is one here."""
+    usual = ("/etc/slurm", "/etc/slurm-llnl", "/run/slurm/conf", "/usr/local/etc")
+    files = [env.get("SLURM_CONF", ""), *(f"{folder}/slurm.conf" for folder in usual)]
+    return next(filter(os.path.isfile, files), "")
+
+
 def of_caller() -> Env:
     """Our environment, less what tpython added for a job that is now calling it."""
     env = dict(os.environ)

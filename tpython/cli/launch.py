@@ -5,12 +5,16 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from tpython import text
 from tpython.command.split import split_launch
 from tpython.errors import did_you_mean, usage
 from tpython.flags import Options
 from tpython.launch import resolve
+
+if TYPE_CHECKING:
+    from tpython.workspace.layout import Workspace
 
 
 def run(words: Sequence[str], ddp: int) -> int:
@@ -51,7 +55,7 @@ def start(
     *,
     beneath: Options | None = None,
     env: dict[str, str] | None = None,
-    saved: str = "",
+    saved: Workspace | None = None,
 ) -> int:
     here = ""
     with suppress(FileNotFoundError):
@@ -82,7 +86,7 @@ def start(
     return 0
 
 
-def _on_slurm(launch: resolve.Launch, after: list[int], here: str, saved: str) -> int:
+def _on_slurm(launch: resolve.Launch, after: list[int], here: str, saved: Workspace | None) -> int:
     from tpython.slurm import submit
 
     if launch.request.prints_only:

@@ -8,7 +8,6 @@ from tpython.command import shell
 from tpython.command.split import split_verb
 from tpython.jobs import history, submissions
 from tpython.request import Request
-from tpython.workspace import archive
 
 FLAGS = flags.FLAGS
 # How one submission was timed, and what it overrode, do not carry over to the next.
@@ -35,12 +34,8 @@ def run(words: list[str]) -> int:
         before |= {"gpu_mem": None, "per_gpu": 0, "retries": 0, "kill_after": 0}
     if any(name in typed for name in flags.GPU_CHOICES) and "gpus" not in typed:
         before["gpus_at"] = None
-    saved = ""
-    if not typed.get("fresh_code") and typed.get("new_dir", request.new_dir):
-        digest = history.saved_code(
-            submission, f"job {job.id}", "Add --fresh_code to run today's code."
-        )
-        saved = archive.path_of(digest)
+    reuses = not typed.get("fresh_code") and typed.get("new_dir", request.new_dir)
+    saved = history.to_restore(submission, f"job {job.id}") if reuses else None
     activates = "shell" in typed or "conda_env" in typed
     env = None if activates else history.environment_of(submission)
     return launch.start(typed, beneath=before, env=env, saved=saved)

@@ -14,7 +14,6 @@ from tpython.errors import usage
 from tpython.flags import Flag, Options, switch
 from tpython.jobs import control, grid, history, ledger, submissions, sweep
 from tpython.launch.resolve import Launch
-from tpython.workspace import archive
 
 
 def _pair(word: str) -> tuple[str, str]:
@@ -113,11 +112,9 @@ def _resumed(options: Options, extra: Sequence[str]) -> sweep.Order:
         submission = submissions.read(given["submission"])
         before = {key: store.frozen(value) for key, value in given["options"].items()}
         order = _order(flags.overlay(before, options), given["file"], given["text"], extra)
-    saved = ""
+    saved = None
     if submission.workspace and not options.get("fresh_code"):
-        saved = archive.path_of(
-            history.saved_code(submission, f"the sweep {name}", "Add --fresh_code to run today's.")
-        )
+        saved = history.to_restore(submission, f"the sweep {name}")
         if changed := history.changed_code(submission):
             text.say(
                 f"the code has changed since ({text.some(changed, 3)}); the stored code runs, unless you add --fresh_code."

@@ -28,6 +28,7 @@ from tpython.sharing.notices import Claim, Waiter
 from tpython.sharing.wakeup import Wakeup
 
 _LOOK_EVERY = 3.0
+_SETTLED_AFTER = 0.05  # A wait that is shorter than this is not worth publishing.
 _FEWEST_WITHOUT_GPUS = 8
 _submission = lru_cache(maxsize=8)(submissions.read)
 
@@ -75,6 +76,7 @@ class Dispatcher:
         self.broker: Broker | None = None
         self.scenes: dict[int, Scene] = {}
         self.reasons: dict[str, str] = {}
+        self.moved_at = 0.0
 
     def run(self) -> None:
         self.wakeup.watch([queue.folder()])
@@ -87,7 +89,10 @@ class Dispatcher:
                     dict.fromkeys((lane.token for lane in self.lanes.values()), str(error))
                 )
                 moved = False
-            if not moved:
+            if moved:
+                self.moved_at = time.monotonic()
+                self.wakeup.hurry()
+            else:
                 self.wakeup.sleep()
         if self.broker:
             self.broker.stop_waiting()
@@ -155,6 +160,7 @@ class Dispatcher:
         refused: dict[Demand, str] = {}
         ahead: list[Waiter] = []
         self.scenes.clear()
+        settled = time.monotonic() - self.moved_at > _SETTLED_AFTER
         for lane in lanes.in_order(list(self.lanes.values())):
             standing = self.dependencies.check(lane.after)
             if standing.never or (lane.is_sweep and submissions.must_brake(lane.token)):
@@ -171,13 +177,14 @@ class Dispatcher:
                     refused[wanted] = reason
             job_id, wanted = candidates[0]
             reasons[lane.token] = refused[wanted]
-            if not ahead and self.broker:
+            if not ahead and self.broker and settled:
                 self.broker.wait(wanted, job_id, lane.name, refused[wanted], self._scene(lane))
             if len(ahead) < len(lane.machine.gpus):
                 ahead.append(Waiter(wanted.among, wanted.count, job_id, uid=os.getuid()))
         if self.broker and not ahead:
             self.broker.stop_waiting()
-        self._publish(reasons)
+        if settled:
+            self._publish(reasons)
         return False
 
     def _stop_lane(self, lane: Lane, never: str) -> None:

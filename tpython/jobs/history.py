@@ -9,6 +9,7 @@ from tpython.errors import TpythonError
 from tpython.jobs import submissions
 from tpython.jobs.submissions import Submission
 from tpython.workspace import archive, kinds
+from tpython.workspace.layout import Workspace
 
 
 def environment_of(submission: Submission) -> environment.Env:
@@ -33,6 +34,13 @@ def saved_code(submission: Submission, what: str, fix: str) -> str:
     if not os.path.exists(archive.path_of(digest)):
         raise TpythonError(f"the code of {what} is no longer kept (see saved_code_cap).", fix)
     return digest
+
+
+def to_restore(submission: Submission, what: str) -> Workspace:
+    """The submission's workspace, as one to make again from its archive."""
+    digest = saved_code(submission, what, "Add --fresh_code to run today's code.")
+    assert submission.workspace
+    return submission.workspace._replace(restored=archive.path_of(digest))
 
 
 def differences(digest: str, root: str) -> dict[str, tuple[bytes, bytes | None]]:

@@ -46,6 +46,7 @@ class Job(NamedTuple):
     born: str = ""
     tag: str = ""
     slurm_id: str = ""
+    cluster: str = ""
 
     @property
     def name(self) -> str:

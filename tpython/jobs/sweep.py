@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -19,6 +20,7 @@ from tpython.launch import demand, examine, resolve, submit
 from tpython.launch.resolve import Launch
 from tpython.request import Request
 from tpython.settings import project_root
+from tpython.workspace.layout import Workspace
 
 _PER_POINT = ("args", "name", "log_file", "gpus_at")
 
@@ -32,7 +34,7 @@ class Order(NamedTuple):
     given: store.Json
     again: bool = False
     max_parallel: int = 0
-    saved: str = ""
+    saved: Workspace | None = None
     env: dict[str, str] | None = None
 
 
@@ -125,14 +127,14 @@ def _with_current(book: Ledger, order: Order) -> Ledger:
     )
 
 
-def _programs(todo: Sequence[Launch]) -> tuple[list[Program], int]:
+def _programs(todo: Sequence[Launch], saved: bool) -> tuple[list[Program], int]:
     """Each point's program, and how many run at once if none has a GPU (else 0)."""
     known: dict[Request, Program] = {}
     programs, cores, gpus = [], 0, False
     for request, context, _ in todo:
         key = request._replace(args=(), name="", log_file="")
         if key not in known:
-            program = examine.examine(request, context)
+            program = examine.examine(request, context, saved=saved)
             known[key] = examine.ask_about_torch(request, program, context)(program)
             if not request.slurm:
                 machine = demand.machine_for(request, context)
@@ -150,11 +152,17 @@ def _submit(
     stale: Sequence[int],
 ) -> list[int]:
     request, context, site = todo[0]
-    programs, without_gpus = _programs(todo)
+    programs, without_gpus = _programs(todo, bool(order.saved))
     completed_flag = "" if order.extra or order.again else order.sweep.completed_flag
     if completed_flag and request.kind == "each":
         raise usage("completed_flag does not work with exec --each.", "Remove one of them.")
     after = control.resolve_after(request)
+    if "notify" in order.sweep.launch:  # The file holds a secret, so it is not saved with the code.
+        linked = (
+            *context.settings.workspace_link,
+            glob.escape(os.path.basename(order.given["file"])),
+        )
+        context = context._replace(settings=context.settings._replace(workspace_link=linked))
     with submit.drafting(context, paths.CLUSTER if request.slurm else "") as draft:
         draft.submission = draft.submission._replace(
             sweep=order.sweep.name,

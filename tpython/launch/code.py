@@ -35,7 +35,9 @@ def side_environment(context: Context, gpus: Sequence[int]) -> dict[str, str]:
     return context.env | {"CUDA_VISIBLE_DEVICES": first, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
-def source_of(jobs: Sequence[tuple[Request, Program]], context: Context, saved: str = "") -> Source:
+def source_of(
+    jobs: Sequence[tuple[Request, Program]], context: Context, saved: Workspace | None = None
+) -> Source:
     """What to freeze for these jobs, which share a workspace."""
     from tpython.workspace import freeze
 
@@ -45,9 +47,14 @@ def source_of(jobs: Sequence[tuple[Request, Program]], context: Context, saved: 
     # Only what names a config is looked at, since a sweep may have 100,000 jobs.
     words = dict.fromkeys(tuple(_words(r)) for r, _ in jobs)
     named = dict.fromkeys(path for args in words for path in configs.present(args, context.cwd))
+    source = freeze.Source(root, wide, tuple(scripts), program.experiment, tuple(named))
+    if saved:
+        return source._replace(
+            root=saved.root, saved=saved.restored, commit=saved.commit, dirty=saved.dirty
+        )
     if program.experiment and not request.fresh_code:
-        saved = saved or experiment.saved_code(program.experiment)
-    return freeze.Source(root, wide, tuple(scripts), program.experiment, tuple(named), saved)
+        return source._replace(saved=experiment.saved_code(program.experiment))
+    return source
 
 
 def _words(request: Request) -> Sequence[str]:

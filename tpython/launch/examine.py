@@ -14,7 +14,8 @@ from tpython.jobs.submissions import Context
 from tpython.request import Request
 
 
-def examine(request: Request, context: Context) -> Program:
+def examine(request: Request, context: Context, *, saved: bool = False) -> Program:
+    """If the code is `saved`, the script may be gone from the project by now."""
     if request.kind == "each":
         interpreter.locate(request.shell or "bash", context.env, context.cwd)
     python = interpreter.find_python(context.env, context.cwd)
@@ -28,7 +29,9 @@ def examine(request: Request, context: Context) -> Program:
         return program._replace(script=os.path.realpath(path) if "/" in request.target else "")
     if request.kind not in ("script", "module"):
         return program._replace(forwards_gpus=False)
-    script = _script(request, context.cwd)
+    path = os.path.join(context.cwd, request.target)
+    gone = saved and request.kind == "script" and not os.path.exists(path)
+    script = os.path.realpath(path) if gone else _script(request, context.cwd)
     special = os.path.basename(script) in context.settings.meta_scripts
     found = _declared(script, context.cwd, special) if script else Declared()
     _refuse_ambiguous_gpus(request, found)

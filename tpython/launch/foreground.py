@@ -22,11 +22,12 @@ from tpython.sharing.admission import Demand
 from tpython.sharing.broker import Grant
 from tpython.sharing.notices import Claim
 from tpython.workspace import experiment
+from tpython.workspace.layout import Workspace
 
 
-def enqueue(launch: Launch, after: Sequence[int], saved: str = "") -> Job:
+def enqueue(launch: Launch, after: Sequence[int], saved: Workspace | None = None) -> Job:
     request, context = launch.request, launch.context
-    program = examine.examine(request, context)
+    program = examine.examine(request, context, saved=bool(saved))
     torch = examine.ask_about_torch(request, program, context)
     machine = demand.machine_for(request, context)
     wanted = demand.demand_of(request, context, machine)
@@ -39,14 +40,14 @@ def enqueue(launch: Launch, after: Sequence[int], saved: str = "") -> Job:
     return draft.jobs[0]
 
 
-def run(launch: Launch, after: Sequence[int], saved: str = "") -> int:
+def run(launch: Launch, after: Sequence[int], saved: Workspace | None = None) -> int:
     """The job's exit code, negative for a signal."""
     return _attend(_ready(launch, after, saved))
 
 
 def detach(launch: Launch) -> Job:
     """Start the job now, with nobody to watch it."""
-    start = _ready(launch, (), "")
+    start = _ready(launch, (), None)
     job = start.job._replace(gpus=start.grant.gpus)
     records.write(job)
     keeper.begin(start, lambda guard: keeper.Keeper(start, guard).run())
@@ -55,9 +56,9 @@ def detach(launch: Launch) -> Job:
     return job
 
 
-def _ready(launch: Launch, after: Sequence[int], saved: str) -> Start:
+def _ready(launch: Launch, after: Sequence[int], saved: Workspace | None) -> Start:
     request, context = launch.request, launch.context
-    program = examine.examine(request, context)
+    program = examine.examine(request, context, saved=bool(saved))
     torch = examine.ask_about_torch(request, program, context)
     machine = demand.machine_for(request, context)
     wanted = demand.demand_of(request, context, machine)

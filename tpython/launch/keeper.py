@@ -211,7 +211,7 @@ def _save_code_aside(submission: Submission) -> int:
     try:
         streams.silence()
         os.closerange(3, 1024)
-        os.nice(19)
+        os.nice(5)
         time.sleep(0.02)  # Let the job start first.
         from tpython.jobs import code as saved_code
 

@@ -147,8 +147,6 @@ def refuse_on_slurm(request: Request, env: Mapping[str, str]) -> None:
 
 
 def _has_cluster(env: Mapping[str, str]) -> bool:
-    usual = ("/etc/slurm", "/etc/slurm-llnl", "/run/slurm/conf", "/usr/local/etc")
-    files = [env.get("SLURM_CONF", ""), *(f"{folder}/slurm.conf" for folder in usual)]
-    if not (env.get("SLURM_CONF_SERVER") or any(map(os.path.isfile, files))):
+    if not (env.get("SLURM_CONF_SERVER") or environment.slurm_conf(env)):
         return False
     return any(os.access(f"{folder}/sbatch", os.X_OK) for folder in env.get("PATH", "").split(":"))

@@ -19,6 +19,7 @@ from tpython.launch import code
 from tpython.process import log, signals
 from tpython.request import Request
 from tpython.workspace import experiment
+from tpython.workspace.layout import Workspace
 
 _SYNC_EACH_UP_TO = 50
 
@@ -36,7 +37,7 @@ class Draft:
         ids: Sequence[int],
         commands: Sequence[tuple[Request, Program]],
         *,
-        saved: str = "",
+        saved: Workspace | None = None,
         after: Sequence[int] = (),
     ) -> None:
         """Freeze the code, and make a job of each command. Nothing is stored yet."""

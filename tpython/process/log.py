@@ -12,7 +12,7 @@ from tpython.errors import from_os
 _LONGEST_LINE = 1 << 16
 _PATIENCE = 0.3  # How long an unfinished line is held back, in case it is drawn over.
 _SNAPSHOT_EVERY = 30.0  # How often a live bar is logged all the same.
-_BAR_LINES = 8  # How many lines above the cursor a live display may span.
+_TALLEST = 100  # Lines that a live display may span.
 _UP = re.compile(rb"\x1b\[(\d{0,3})[AF]")
 _CUT_SHORT = re.compile(rb"\x1b(\[\??\d{0,3})?\Z")
 _ERASE = re.compile(rb"\x1b\[[012]?K|\x1b\[\?25[hl]")
@@ -37,7 +37,7 @@ class Collapser:
         self.cut = b""  # The start of an escape sequence, whose end is yet to come.
         self.returned = False  # The next text replaces the row.
         self.live = False  # The rows are a display that has been drawn over.
-        self.moves_up = False
+        self.reach = self.climbed = 0  # How far the cursor has gone up: at most, and just now.
         self.since = self.drawn_at = self.snapshot_at = 0.0
         self.snapshot = b""
 
@@ -51,12 +51,7 @@ class Collapser:
             data, self.cut = data[: cut.start()], cut[0]
         if b"\r" in data:
             data = data.replace(b"\r\n", b"\n")
-        if (
-            self.returned
-            or self.moves_up
-            or b"\r" in data
-            or (b"\x1b" in data and _UP.search(data))
-        ):
+        if self.returned or self.reach or b"\r" in data or (b"\x1b" in data and _UP.search(data)):
             return self._draw(data, now)
         end = data.rfind(b"\n") + 1
         if len(self.rows[0]) + len(data) - end > _LONGEST_LINE:
@@ -75,19 +70,20 @@ class Collapser:
             if piece == b"\r":
                 self.returned = True
             elif piece == b"\n":
-                self.row += 1
+                self.row, self.climbed = self.row + 1, 0
                 self.returned = self.row < len(self.rows)
                 self.rows += [b""] * (self.row + 1 - len(self.rows))
             elif up := _UP.fullmatch(piece):
                 self.row = max(0, self.row - int(up[1] or 1))
-                self.returned = self.moves_up = True
+                self.climbed += int(up[1] or 1)
+                self.reach, self.returned = min(_TALLEST, max(self.reach, self.climbed)), True
                 self.drawn_at = now
             elif piece:
                 if self.returned:
                     self.rows[self.row], self.live = b"", True
                 self.rows[self.row] += piece
                 self.returned = False
-        done = self._settle(max(0, self.row - (_BAR_LINES if self.moves_up else 0)))
+        done = self._settle(max(0, self.row - self.reach))
         return done + (self.drain() if len(self.rows[self.row]) > _LONGEST_LINE else b"")
 
     def _settle(self, count: int) -> bytes:
@@ -100,10 +96,10 @@ class Collapser:
         """What has waited long enough."""
         if not any(self.rows) or now - self.since < _PATIENCE:
             return b""
-        if self.moves_up and self.row == len(self.rows) - 1 and now - self.drawn_at > 2 * _PATIENCE:
-            self.moves_up = False  # The display has stopped, and lines are being added below it.
+        if self.reach and self.row == len(self.rows) - 1 and now - self.drawn_at > 2 * _PATIENCE:
+            self.reach = 0  # The display has stopped, and lines are being added below it.
             return self._settle(self.row)
-        if not (self.live or self.moves_up):
+        if not (self.live or self.reach):
             return self.drain()
         shown = b"".join(row + b"\n" for row in self.rows if row)
         if shown == self.snapshot or (self.snapshot and now - self.snapshot_at < _SNAPSHOT_EVERY):
@@ -114,7 +110,7 @@ class Collapser:
     def drain(self) -> bytes:
         done = b"\n".join(self.rows) + (b"\n" if self.live and self.rows[-1] else b"")
         done, self.rows, self.row, self.cut = done + self.cut, [b""], 0, b""
-        self.returned = self.live = self.moves_up = False
+        self.returned, self.live, self.reach, self.climbed = False, False, 0, 0
         return done
 
 

@@ -156,7 +156,7 @@ def _shortage(
     lack = (
         f"no GPU {state}"
         if not room
-        else f"needs {demand.count} GPUs, but only {len(room)} can be had"
+        else f"needs {demand.count} GPUs, with room on only {len(room)}"
     )
     if len(taken) == 1 or not any(view.uids for view in taken):
         return f"{lack}: GPU {taken[0].gpu.index} {describe(taken[0])}"

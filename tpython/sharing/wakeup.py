@@ -42,6 +42,9 @@ class Wakeup:
             if self.burst > 500:
                 time.sleep(_SHORTEST)
 
+    def hurry(self) -> None:
+        self.timer = _SHORTEST
+
     def close(self) -> None:
         if self.fd >= 0:
             os.close(self.fd)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 
 from tpython import text
@@ -37,6 +38,10 @@ def apply(request: Request, policy: Policy, named: Sequence[Node]) -> Request:
         raise usage(
             "SLURM chooses the CPUs, so they cannot be named.", "Give a count with --cpus N."
         )
+    for option in request.sbatch:
+        if re.match(r"(--(array|clusters?|wait|wrap|test-only)([= ]|$)|-[aMW])", option):
+            fix = "Use `tpython sweep`, --wait or --taskset_debug, or log in to that cluster."
+            raise usage(f"with --sbatch={option}, tpython could not follow the job.", fix)
     partition = (
         request.partition
         or (not gpus and policy.cpu_partition)

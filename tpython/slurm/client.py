@@ -6,11 +6,12 @@ import os
 import re
 import subprocess
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from tpython import programs
 from tpython.command.interpreter import locate
-from tpython.environment import JOB_ID, RUN_TAG, Env
+from tpython.environment import JOB_ID, RUN_TAG, Env, slurm_conf
 from tpython.errors import TpythonError
 
 _LIMIT = 30
@@ -61,6 +62,14 @@ def find(program: str, env: Mapping[str, str]) -> str:
         raise TpythonError(
             f"{program} was not found.", "SLURM jobs need one of the cluster's login nodes."
         ) from None
+
+
+def cluster_name(env: Mapping[str, str]) -> str:
+    """One home folder may serve several clusters, whose job numbers overlap. Empty if unknown."""
+    with suppress(OSError), open(slurm_conf(env), errors="replace") as file:
+        if found := re.search(r"(?mi)^\s*ClusterName\s*=\s*([\w.-]+)", file.read()):
+            return found[1]
+    return ""
 
 
 def call(words: Sequence[str], env: Mapping[str, str], cwd: str = "/") -> programs.Reply:

@@ -92,11 +92,11 @@ def printed(launch: Launch, after: Sequence[int], here: str) -> str:
     return "\n".join(script.header(options, request.sbatch) + lines)
 
 
-def launch_one(launch: Launch, after: Sequence[int], saved: str = "") -> Job:
+def launch_one(launch: Launch, after: Sequence[int], saved: Workspace | None = None) -> Job:
     request, context, site = launch
     count = allocation.gpu_count(request)
     client.find("sbatch", context.env)
-    program = examine.examine(request, context)
+    program = examine.examine(request, context, saved=bool(saved))
     program = examine.ask_about_torch(request, program, context)(program)
     program = code.probed(request, program, context, (), count)
     with drafts.drafting(context, paths.CLUSTER) as draft:
@@ -110,6 +110,8 @@ def submit(draft: Draft, site: Sequence[Table], commit: Callable[[], None]) -> N
     context = draft.submission.context
     env = client.for_new_job(context.env)
     client.find("sbatch", env)
+    cluster = client.cluster_name(env)
+    draft.jobs = [job._replace(cluster=cluster) for job in draft.jobs]
     spaces = _complete(draft)
     drafts.store_for_later(draft)
     for warning in disks.warnings(draft.submission):

@@ -107,15 +107,19 @@ def refresh(jobs: Sequence[Job]) -> list[Job]:
         entries = client.queue(os.environ)
     except TpythonError as error:
         _say_once(f"{error.cause} SLURM jobs are shown as they were last seen.")
-    found = []
+    found, here = [], client.cluster_name(os.environ)
     for job in jobs:
         if job.host == paths.CLUSTER and records.is_active(job):
-            if entries is not None:
+            if entries is not None and _is_on(here, job):
                 job = update(job, entries.get(job.slurm_id))
             elif read_status(job).last == "exit":
                 job = update(job, None)
         found.append(job)
     return found
+
+
+def _is_on(cluster: str, job: Job) -> bool:
+    return not (cluster and job.cluster) or cluster == job.cluster
 
 
 def update(job: Job, entry: Entry | None) -> Job:
@@ -153,6 +157,10 @@ def _blocker(job: Job) -> int:
 
 
 def _in_batches(words: Sequence[str], jobs: Sequence[Job], separator: str = "") -> None:
+    here = client.cluster_name(os.environ)
+    for job in jobs:
+        if not _is_on(here, job):
+            raise TpythonError(f"job {job.id} is on the cluster {job.cluster}.", "Log in there.")
     for at in range(0, len(jobs), _AT_ONCE):
         ids = [job.slurm_id for job in jobs[at : at + _AT_ONCE]]
         client.call([*words, *([separator.join(ids)] if separator else ids)], os.environ)

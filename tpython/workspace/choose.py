@@ -138,6 +138,8 @@ class _Search:
                 waste += 1
                 if ending in kinds.CONFIG:
                     configs.append(entry)
+        if not has_code and any(kinds.suffix(entry.name) in kinds.CHECKPOINT for entry in entries):
+            configs = []
         if has_code or len(configs) <= _MANY_CONFIGS:
             self.files += [prefix + entry.name for entry in configs if _is_small(entry)]
         else:

@@ -41,7 +41,7 @@ def _suspects(manifest: Manifest) -> dict[str, str]:
     workspace = manifest.workspace
     copies = {path: workspace.snapshot_of(path) for path in manifest.named}
     for name, known in manifest.files.items():
-        path = f"{workspace.root}/{name}"
+        path = workspace.path_of(name)
         if kinds.suffix(name) in kinds.CONFIG and layout.stamp(path) != known:
             copies[path] = workspace.copy_of(path)
     return copies

@@ -23,6 +23,9 @@ class Source(NamedTuple):
     experiment: str = ""
     configs: tuple[str, ...] = ()  # Those that the arguments name.
     saved: str = ""  # A folder or an archive whose code replaces today's.
+    # What git knew of that code, if tpython saved it.
+    commit: str = ""
+    dirty: bool = False
 
 
 def find_root(cwd: str, script: str) -> tuple[str, bool]:
@@ -59,7 +62,9 @@ def _fill(workspace: Workspace, source: Source, settings: Settings, quiet: bool)
     if source.saved:
         from tpython.workspace import restore
 
-        workspace = workspace._replace(restored=source.saved)
+        workspace = workspace._replace(
+            restored=source.saved, commit=source.commit, dirty=source.dirty
+        )
         files, named = restore.unpack(source.saved, workspace, source.scripts)
         if paths.inside(source.saved, f"{paths.home()}/code"):
             links.add(workspace, frozenset(files), with_code=False)

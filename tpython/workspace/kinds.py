@@ -14,6 +14,8 @@ DATA = frozenset(
         "mp3 flac mp4 avi zip tar gz tgz bz2 xz zst"
     ).split()
 )
+# Configs beside one of these were written by a run, and are no input.
+CHECKPOINT = frozenset(("pt", "pth", "ckpt", "safetensors"))
 # Folders that tools fill with copies of code and configuration.
 TOOL_FOLDERS = frozenset(
     (

@@ -32,7 +32,11 @@ class Workspace(NamedTuple):
         return self.copy_of(self.root)
 
     def copy_of(self, path: str) -> str:
-        return f"{self.folder}/fs{path}"
+        return f"{self.folder}/fs{path}".rstrip("/")
+
+    def path_of(self, name: str) -> str:
+        """The real path of a name under the root, which may be `/`."""
+        return os.path.join(self.root, name) if name else self.root
 
     def snapshot_of(self, path: str) -> str:
         """Where a config file that the arguments name is kept, if it is not part of the code."""

@@ -13,21 +13,22 @@ from tpython.workspace.layout import Workspace
 
 _LEVELS_ABOVE = 2
 _MOST_BESIDE = 1000
+# Starts the target of each of our links. It changes nothing, and tells them from a job's own.
+_MARK = "/."
 
 
 def add(workspace: Workspace, files: Collection[str], *, with_code: bool = True) -> None:
     """Link what the copy lacks. Without `with_code`, modules that are new since are left out."""
-    root = workspace.root
     for folder in folders_of(files):
-        path, prefix = (f"{root}/{folder}", f"{folder}/") if folder else (root, "")
-        for name in _missing(workspace, path, None):
-            if prefix + name not in files and (with_code or not name.endswith(".py")):
-                _link(workspace, f"{path}/{name}")
-    above = root
+        for name in _missing(workspace, workspace.path_of(folder), None):
+            under_root = os.path.join(folder, name)
+            if under_root not in files and (with_code or not name.endswith(".py")):
+                link(workspace, workspace.path_of(under_root))
+    above = workspace.root
     for _ in range(_LEVELS_ABOVE):
         above = os.path.dirname(above)
         for name in _missing(workspace, above, _MOST_BESIDE):
-            _link(workspace, os.path.join(above, name))
+            link(workspace, os.path.join(above, name))
 
 
 def _missing(workspace: Workspace, folder: str, most: int | None) -> set[str]:
@@ -39,9 +40,9 @@ def _missing(workspace: Workspace, folder: str, most: int | None) -> set[str]:
         return set()
 
 
-def _link(workspace: Workspace, path: str) -> None:
+def link(workspace: Workspace, path: str) -> None:
     with suppress(FileExistsError):
-        os.symlink(_frozen_target(workspace, path) or path, workspace.copy_of(path))
+        os.symlink(_MARK + (_frozen_target(workspace, path) or path), workspace.copy_of(path))
 
 
 def _frozen_target(workspace: Workspace, path: str) -> str:
@@ -54,7 +55,16 @@ def _frozen_target(workspace: Workspace, path: str) -> str:
     return copy if frozen else ""
 
 
-def is_ours(workspace: Workspace, path: str) -> bool:
-    """Whether the link that stands for `path` in the copy is one that `add` made."""
-    target = os.readlink(workspace.copy_of(path))
-    return target in (path, workspace.copy_of(os.path.realpath(path)))
+def stands_for(workspace: Workspace, path: str) -> str:
+    """The real path that the copy of `path` was made for, if that is a link of ours.
+
+    It differs from `path` if the job has renamed the link.
+    """
+    try:
+        target = os.readlink(workspace.copy_of(path))
+    except OSError:
+        return ""
+    if not target.startswith(f"{_MARK}/"):
+        return ""
+    target = target.removeprefix(_MARK)
+    return path if paths.inside(target, workspace.folder) else target

@@ -25,8 +25,8 @@ class Report(NamedTuple):
 def written(manifest: Manifest) -> Iterator[str]:
     """The real path of everything in the copy that is new or changed. Follows no link."""
     workspace = manifest.workspace
-    skip, prefix = len(workspace.copy_of("")), len(workspace.root) + 1
-    ours = {f"{workspace.root}/{folder}".rstrip("/") for folder in folders_of(manifest.files)}
+    skip, prefix = len(workspace.copy_of("")), len(workspace.root.rstrip("/")) + 1
+    ours = {workspace.path_of(folder).rstrip("/") for folder in folders_of(manifest.files)}
     pending = [""]
     while pending:
         folder = pending.pop()
@@ -37,7 +37,7 @@ def written(manifest: Manifest) -> Iterator[str]:
         for entry in entries:
             path = entry.path[skip:]
             if entry.is_symlink():
-                if not links.is_ours(workspace, path):
+                if links.stands_for(workspace, path) != path:
                     yield path
             elif entry.is_dir():
                 if entry.name != "__pycache__":
@@ -50,12 +50,18 @@ def written(manifest: Manifest) -> Iterator[str]:
 
 def bring_back(folder: str, label: str) -> Report:
     """Never raises: whatever cannot be moved stays in the copy, and the report says so."""
-    notes, failures, moved = [], [], []
+    notes: list[str] = []
+    failures: list[str] = []
+    moved: list[str] = []
     try:
         manifest = layout.read_manifest(folder)
-        for path in list(written(manifest)):
+        found = list(written(manifest))
+        renames = _renames(manifest.workspace, found)
+        for path in [*renames, *(path for path in found if path not in renames)]:
+            if failures and renames:
+                break  # What follows might overwrite a file that was to be renamed first.
             try:
-                notes += _move(manifest, path, label)
+                notes += _move(manifest, path, label, renames)
                 moved.append(path)
             except OSError as error:
                 failures.append(f"{path}: {error.strerror}")
@@ -71,26 +77,60 @@ def bring_back(folder: str, label: str) -> Report:
     return Report(len(moved), tuple(notes), not failures)
 
 
-def _move(manifest: Manifest, path: str, label: str) -> list[str]:
+def _renames(workspace: Workspace, found: list[str]) -> dict[str, str]:
+    """The old path of each link of ours that the job renamed, as in rotating its checkpoints.
+
+    They come in an order in which each new path has been vacated first.
+    """
+    olds = {path: links.stands_for(workspace, path) for path in found}
+    pending = {
+        new: old
+        for new, old in olds.items()
+        if old and os.path.lexists(old) and links.stands_for(workspace, old) != old
+    }
+    ordered = {}
+    while pending:
+        sources = set(pending.values())
+        new = next((path for path in pending if path not in sources), next(iter(pending)))
+        ordered[new] = pending.pop(new)
+    return ordered
+
+
+def _move(manifest: Manifest, path: str, label: str, renames: dict[str, str]) -> list[str]:
     workspace = manifest.workspace
     copy = workspace.copy_of(path)
     if os.path.isdir(copy) and not os.path.islink(copy):
         os.makedirs(path, exist_ok=True)
         return []
     os.makedirs(os.path.dirname(path), exist_ok=True)
-    if os.path.islink(copy) and paths.inside(os.readlink(copy), workspace.copy_of("")):
-        real = os.readlink(copy).removeprefix(workspace.copy_of(""))
+    source = renames.get(path, copy)
+    if os.path.islink(copy) and source == copy:
+        _point_at_project(workspace, copy)
+    # A link never takes the place of a file: it may even lead to that very file.
+    buries = os.path.islink(source) and os.path.exists(path) and not os.path.islink(path)
+    awaited = path in renames.values() and os.path.lexists(path)
+    target, notes = path, []
+    if buries or awaited or (_changed_too(manifest, path) and not _same(source, path)):
+        target = _beside(path, label)
+        notes = [
+            f"{path} changed both in the project and in the job's copy. The job's is {target}."
+        ]
+    _replace(source, target)
+    if source != copy:
         os.unlink(copy)
-        os.symlink(real, copy)
-    if not _changed_too(manifest, path) or _same(copy, path):
-        _replace(copy, path)
-        return []
+    return notes
+
+
+def _point_at_project(workspace: Workspace, link: str) -> None:
+    if paths.inside(target := os.readlink(link), workspace.copy_of("")):
+        os.unlink(link)
+        os.symlink(target.removeprefix(workspace.copy_of("")) or "/", link)
+
+
+def _beside(path: str, label: str) -> str:
     stem, ending = os.path.splitext(path)
     other = f"{stem}.tpython-{label}{ending}"
-    while os.path.lexists(other):
-        other = f"{stem}.tpython-{label}-{paths.token()[:4]}{ending}"
-    _replace(copy, other)
-    return [f"{path} changed both in the project and in the job's copy. The job's is {other}."]
+    return _beside(path, f"{label}-{paths.token()[:4]}") if os.path.lexists(other) else other
 
 
 def _changed_too(manifest: Manifest, path: str) -> bool:
@@ -138,10 +178,10 @@ def _mend(manifest: Manifest, moved: list[str]) -> None:
         name = os.path.relpath(path, workspace.root)
         manifest.files.pop(name, None)
         with suppress(OSError):
-            os.symlink(path, workspace.copy_of(path))
+            links.link(workspace, path)
     for folder in {_new_folder(workspace, path, ours) for path in moved} - {""}:
         shutil.rmtree(workspace.copy_of(folder))  # Only links and empty folders are left in it.
-        os.symlink(folder, workspace.copy_of(folder))
+        links.link(workspace, folder)
     layout.write_manifest(manifest)
 
 
