@@ -88,7 +88,7 @@ class Soak:
         running: list = []
         for _ in range(count):
             until(lambda: sum(job.code is None for job in running) < 8)
-            running = [job for job in running if job.code is None or self.check_message(job)]
+            running[:] = [job for job in running if job.code is None or self.check_message(job)]
             flags = self.random.choice(
                 [[], ["--ngpus", "2"], ["--gpus", str(self.random.randrange(GPUS))]]
             )

@@ -193,7 +193,8 @@ def test_workdir_and_an_rc_file_shape_the_run(me):
 def test_conda_env_asks_conda_for_the_environment(me):
     me.write(
         "bin/conda",
-        '#!/bin/sh\n[ "$3" = lab ] || { echo no such env >&2; exit 1; }\nshift 3; CONDA_PREFIX=/lab exec "$@"\n',
+        '#!/bin/sh\n[ "$3" = lab ] || { echo no such env >&2; exit 1; }\nshift 3; '
+        'CONDA_PREFIX=/lab exec "$@"\n',
     ).chmod(0o755)
     env = {"CONDA_EXE": str(me.project / "bin/conda")}
     assert me.probe("--conda_env", "lab", "probe.py", env=env)["env"]["CONDA_PREFIX"] == "/lab"

@@ -224,7 +224,8 @@ def test_breakpoint_suspend_and_resize_work_on_a_terminal(me):
     until(lambda: psutil.Process(pid).status() != psutil.STATUS_STOPPED)
     terminal.resize(30, 123)
     terminal.type(
-        "p [__import__('time').sleep(.01) for _ in iter(lambda: __import__('os').get_terminal_size()[0], 123)] and 0, 'wide'*2\n"
+        "p [__import__('time').sleep(.01) for _ in iter(lambda: "
+        "__import__('os').get_terminal_size()[0], 123)] and 0, 'wide'*2\n"
     )
     terminal.expect("widewide").type("c\n").expect("done")
     assert terminal.exit_code() == 0

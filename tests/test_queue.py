@@ -108,7 +108,8 @@ def test_after_sees_the_outputs_and_is_skipped_by_a_failure(me):
     me.write("make.py", "import hold; open(__file__ + '.out', 'w').write('made')")
     me.write(
         "take.py",
-        "assert open(__file__.replace('take.py', 'make.py.out')).read() == 'made'; raise SystemExit(3)",
+        "assert open(__file__.replace('take.py', 'make.py.out')).read() == 'made'; "
+        "raise SystemExit(3)",
     )
     me.queue("make.py")
     me.queue("--after", "1", "take.py")
@@ -204,7 +205,8 @@ def test_auto_measures_packs_and_then_starts_the_lightest_first(one_gpu):
     me.settings("settle_time = '0.3s'")
     me.write(
         "auto.toml",
-        "command = 'use.py {mib} 20 2'\n[launch]\ngpu_mem = 'auto'\n[grid]\nmib = [5000, 4000, 3000]",
+        "command = 'use.py {mib} 20 2'\n[launch]\ngpu_mem = 'auto'\n[grid]\nmib = [5000, "
+        "4000, 3000]",
     )
     me.run("sweep", "auto.toml", "--wait")
     assert max(together(me, job_id) for job_id in (1, 2, 3)) > 1

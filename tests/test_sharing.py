@@ -234,7 +234,8 @@ def test_a_damaged_or_newer_record_is_named_and_kept(me):
 def test_rerun_repeats_code_environment_and_arguments(me):
     me.write(
         "main.py",
-        "import os, sys; print('old', os.environ['FOO'], os.environ.get('MY_TOKEN'), sys.argv[1:])\n",
+        "import os, sys; print('old', os.environ['FOO'], os.environ.get('MY_TOKEN'), "
+        "sys.argv[1:])\n",
     )
     me.run("main.py", "a", env={"FOO": "1", "MY_TOKEN": "hush-1"})
     assert (

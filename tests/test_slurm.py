@@ -111,7 +111,8 @@ def test_a_warned_job_checkpoints_and_is_requeued_with_its_old_code(me):
 def test_a_sweep_runs_as_arrays_and_resuming_runs_only_the_failures(me):
     me.write(
         "point.py",
-        "import os, sys; open('ran', 'a').write(sys.argv[2] + ' '); sys.exit(os.path.exists('fail' + sys.argv[2]))",
+        "import os, sys; open('ran', 'a').write(sys.argv[2] + ' '); "
+        "sys.exit(os.path.exists('fail' + sys.argv[2]))",
     )
     me.write("s.toml", f"command = 'point.py'\n[grid]\nn = {list(range(12))}")
     marks = [me.write("fail3"), me.write("fail10")]

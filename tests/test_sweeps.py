@@ -196,7 +196,8 @@ def test_each_point_is_asked_for_its_own_metadata(me):
         """
         import sys
         if "--write_metas" in sys.argv:
-            sys.exit(print('__WRITE_META_SEP____START_META__{"exp_name": "runs/%s"}__END_META__' % sys.argv[2]))
+            answer = '{"exp_name": "runs/%s"}' % sys.argv[2]
+            sys.exit(print(f"__WRITE_META_SEP____START_META__{answer}__END_META__"))
         print("today", sys.argv[2])
         """,
     )
@@ -211,7 +212,8 @@ def test_each_point_is_asked_for_its_own_metadata(me):
 def test_a_sweeps_outputs_come_back_between_its_jobs(me):
     me.write(
         "w.py",
-        "import os, sys; d = __file__[:-4] + 'out'; os.makedirs(d, exist_ok=True); open(d + '/all', 'a').write(sys.argv[2])",
+        "import os, sys; d = __file__[:-4] + 'out'; os.makedirs(d, exist_ok=True); "
+        "open(d + '/all', 'a').write(sys.argv[2])",
     )
     me.write("s.toml", "command = 'w.py'\n[grid]\nn = [1, 2, 3]")
     me.run("sweep", "s.toml", "--wait", "--max_parallel", "1")

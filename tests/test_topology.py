@@ -74,7 +74,8 @@ def test_a_sites_table_wins_over_the_built_in_one(me, lab):
     assert cpus_of(me)[0] == "static"
     table = [str(cpu) for cpu in range(10)]
     me.settings(
-        f"[[cpu_map]]\nhosts = ['no-such-host']\ncpus = ['0']\n[[cpu_map]]\nhosts = ['*']\ncpus = {table}"
+        "[[cpu_map]]\nhosts = ['no-such-host']\ncpus = ['0']\n[[cpu_map]]\nhosts = ['*']\n"
+        f"cpus = {table}"
     )
     assert cpus_of(me) == ("config", table)
 

@@ -63,15 +63,13 @@ def test_an_edit_reaches_neither_the_job_nor_its_spawned_workers(me, how):
     assert job.finish().stdout.count("sees 1 1") == 2
 
 
-@pytest.mark.parametrize("layout", ["src/", ""])
-def test_an_editable_install_is_frozen_too(me, layout):
+@pytest.mark.parametrize("top", ["src/", ""])
+def test_an_editable_install_is_frozen_too(me, top):
     """With `src`, setuptools writes a path file. Without it, an import finder."""
-    me.write(
-        "pyproject.toml",
-        f"[project]\nname = 'pkg'\nversion = '1'\n{'' if layout else '[tool.setuptools]' + chr(10) + 'packages = [' + repr('pkg') + ']'}",
-    )
-    me.write(f"{layout}pkg/__init__.py")
-    me.write(f"{layout}pkg/model.py", "VERSION = 1")
+    listed = "" if top else "[tool.setuptools]\npackages = ['pkg']"
+    me.write("pyproject.toml", f"[project]\nname = 'pkg'\nversion = '1'\n{listed}")
+    me.write(f"{top}pkg/__init__.py")
+    me.write(f"{top}pkg/model.py", "VERSION = 1")
     me.write(
         "tools/late.py", WAIT + "    wait(); import pkg.model; print('sees', pkg.model.VERSION)"
     )
@@ -91,7 +89,7 @@ def test_an_editable_install_is_frozen_too(me, layout):
         ".",
     ).finish()
     job = me.start("tools/late.py", env={"PATH": f"{venv}/bin:/usr/bin:/bin"}).wait_for("started")
-    me.write(f"{layout}pkg/model.py", "VERSION = 2")
+    me.write(f"{top}pkg/model.py", "VERSION = 2")
     me.write("go")
     assert job.finish().stdout.endswith("sees 1\n")
 

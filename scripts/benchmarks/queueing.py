@@ -18,6 +18,8 @@ def trivial(user: User) -> Iterator[Result]:
     user.write("lines.txt", "true\n" * 200)
     if not (shutil.which("parallel") and shutil.which("tsp")):
         raise SystemExit("this benchmark needs GNU parallel and task-spooler")
+    spool = user.home / "spool"
+    spool.mkdir()
     spooler = "tsp -S 2; for i in $(seq 200); do tsp sh -c true; done; tsp -w; tsp -K"
     ours, parallel, tsp = medians(
         5,
@@ -39,7 +41,7 @@ def trivial(user: User) -> Iterator[Result]:
             "sh",
             "-c",
             spooler,
-            env={"TS_SOCKET": f"{user.home}/socket", "TMPDIR": str(user.home)},
+            env={"TS_SOCKET": f"{user.home}/socket", "TMPDIR": str(spool)},
         ),
     )
     yield Result(
@@ -72,7 +74,8 @@ def packing(user: User) -> Iterator[Result]:
     ]
     user.write(
         "use.py",
-        "import sys, time, simgpu; simgpu.claim(*map(int, sys.argv[2:6:2])); time.sleep(float(sys.argv[6]))",
+        "import sys, time, simgpu; simgpu.claim(*map(int, sys.argv[2:6:2])); "
+        "time.sleep(float(sys.argv[6]))",
     )
     points = "".join(
         f"[[include]]\nmib = {mib}\nload = {load}\nseconds = {seconds}\n"

@@ -21,7 +21,8 @@ ALL_REDUCE = """
 # Both start together, and count their steps over the same five seconds.
 TRAIN = """
     import os, sys, time, torch
-    model = torch.nn.Sequential(torch.nn.Linear(256, 512), torch.nn.ReLU(), torch.nn.Linear(512, 10))
+    from torch import nn
+    model = nn.Sequential(nn.Linear(256, 512), nn.ReLU(), nn.Linear(512, 10))
     optimizer, batch = torch.optim.SGD(model.parameters(), 0.01), torch.randn(128, 256)
     print("ready", flush=True)
     while not os.path.exists("go"):

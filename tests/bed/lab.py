@@ -257,7 +257,8 @@ class Lab:
 
     def occupy(self, user, gpu, mib, graphics=False):
         """A process on a GPU that tpython did not start."""
-        code = f"import simgpu, time; simgpu.claim({mib}, 0, {gpu}, {graphics}); print('on', flush=True); time.sleep(600)"
+        claim = f"simgpu.claim({mib}, 0, {gpu}, {graphics})"
+        code = f"import simgpu, time; {claim}; print('on', flush=True); time.sleep(600)"
         return user.spawn(BIN / "python", "-c", code).wait_for("on")
 
     def claims(self):

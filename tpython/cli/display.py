@@ -42,7 +42,10 @@ def state(name: str) -> Text:
 def table(
     headers: Sequence[str], rows: Iterable[Sequence[object]], *, wrap: Sequence[str] = ()
 ) -> Table:
-    """Only the columns in `wrap` give way on a narrow terminal. A header that starts with > is a number's."""
+    """Only the columns in `wrap` give way on a narrow terminal.
+
+    A header that starts with > is a number's.
+    """
     grid = Table(box=None, pad_edge=False, padding=(0, 1), header_style="bold")
     for header in headers:
         name = header.lstrip(">")

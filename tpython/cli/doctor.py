@@ -154,5 +154,6 @@ def logout(etc: str = "/etc", linger: str = "/var/lib/systemd/linger") -> Findin
     return Finding(
         "FAULT",
         "logging out",
-        f"kills your jobs here (KillUserProcesses).\nTo keep them, {first}work in `systemd-run --user --scope bash`.",
+        "kills your jobs here (KillUserProcesses).\nTo keep them, "
+        f"{first}work in `systemd-run --user --scope bash`.",
     )

@@ -51,7 +51,8 @@ def run(words: list[str]) -> int:
     job = foreground.detach(launch)
     gpus = ",".join(map(str, job.gpus))
     text.say(
-        f"{text.name_gpus(job.gpus)} reserved for {units.show_time(seconds)}, or until `tpython kill {job.id}`.\n"
+        f"{text.name_gpus(job.gpus)} reserved for {units.show_time(seconds)}, "
+        f"or until `tpython kill {job.id}`.\n"
         f"Use them with CUDA_DEVICE_ORDER=PCI_BUS_ID CUDA_VISIBLE_DEVICES={gpus}"
     )
     print(job.id, gpus)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import io
 import os
 import signal
 import sys
@@ -83,6 +84,8 @@ def _open_standard_streams() -> None:
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
     os.close(fd)
-    sys.stdout = open(
-        1, "w", closefd=False, encoding=sys.getfilesystemencoding(), errors="surrogateescape"
+    # As bytes came in on the command line, so they go out.
+    raw = io.BufferedWriter(io.FileIO(1, "w", closefd=False))
+    sys.stdout = io.TextIOWrapper(
+        raw, sys.getfilesystemencoding(), "surrogateescape", line_buffering=os.isatty(1)
     )

@@ -33,4 +33,4 @@ def run(words: list[str]) -> int:
         signal.SIGXFSZ,
     ):  # Python ignores these, and exec would keep that.
         signal.signal(number, signal.SIG_DFL)
-    os.execve(client.find("srun", env), argv, env)
+    return os.execve(client.find("srun", env), argv, env)

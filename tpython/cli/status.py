@@ -50,7 +50,7 @@ def run(words: list[str]) -> int:
 
 
 def _strayed_from(process: Occupant, scene: Scene) -> Claim | None:
-    """The claim of the job that a process belongs to, if it is on a GPU that the job was not given."""
+    """The claim of an outsider's own job, which was given other GPUs."""
     claims = (claim for view in scene.views for claim in view.claims)
     return next((c for c in claims if c.tag == process.tag and c.uid == process.uid), None)
 

@@ -1,4 +1,4 @@
-"""Find jobs by what users call them, bring their records up to date, and stop, hold or await them."""
+"""Find jobs by what users call them, and refresh, stop, hold or await them."""
 
 from __future__ import annotations
 

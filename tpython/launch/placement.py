@@ -15,7 +15,7 @@ from tpython.sharing.broker import Grant
 def place(
     request: Request, machine: Machine, grant: Grant, *, granted: int | None = None, among: int = 1
 ) -> Placement:
-    """A job without GPUs may be one `among` several that run at once, and takes its part of the threads."""
+    """A job without GPUs that runs `among` others takes its part of the threads."""
     ranks = request.ddp or 1
     if request.cpu_range == "none":
         return Placement(grant.gpus, pinned=False, granted=granted)

@@ -190,9 +190,9 @@ def _read(where: int, name: str, uid: int) -> tuple[bool | None, bytes]:
 def _remove_if_abandoned(where: int, name: str, names: set[str]) -> None:
     with suppress(OSError):
         old = time.time() - os.lstat(name, dir_fd=where).st_mtime > 2 * STALE_AFTER
-        if old and (not name.endswith(".use") or name.removesuffix(".use") not in names):
-            if not _read(where, name, os.getuid())[0]:
-                _remove(where, name)
+        needed = name.endswith(".use") and name.removesuffix(".use") in names
+        if old and not needed and not _read(where, name, os.getuid())[0]:
+            _remove(where, name)
 
 
 def _remove(where: int, *names: str) -> None:

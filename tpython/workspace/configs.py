@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from tpython.workspace import kinds, layout
 from tpython.workspace.layout import Manifest
 
-_OUTPUT = r"(?<![a-z])(o|out\w*|save\w*|results?|dest|dump|write|report|metrics|pred\w*|logs?|to)(?![a-z])"
+_OUTPUT_WORDS = r"o|out\w*|save\w*|results?|dest|dump|write|report|metrics|pred\w*|logs?|to"
+_OUTPUT = rf"(?<![a-z])({_OUTPUT_WORDS})(?![a-z])"
 _LARGEST = 16 << 20
 
 

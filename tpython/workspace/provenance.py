@@ -70,9 +70,11 @@ def edits(manifest: Manifest) -> bytes:
 
 
 def ignored(root: str, files: Collection[str]) -> set[str]:
-    found: set[str] = set()
+    """Where git cannot be asked about a repository, that is all of them."""
+    found = set(files) if os.path.lexists(f"{root}/.git") else set()
     with _repository(root) as repo:
-        found = _ignored(repo, files) if repo else found
+        if repo:
+            found &= _ignored(repo, files)
     return found
 
 
