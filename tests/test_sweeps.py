@@ -239,3 +239,14 @@ def test_the_archive_has_all_but_ignored_files_and_secrets(me):
     )
     assert "code/local.py" not in files
     assert not any(b"hush" in content for content in files.values())
+
+
+def test_other_scripts_survive_an_ascii_locale(me):
+    me.write("a.txt", "echo grüße")
+    me.run(
+        "sweep",
+        "a.txt",
+        "--wait",
+        env={"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"},
+    )
+    assert "\ngrüße\n" in me.log()

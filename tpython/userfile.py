@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import os
 import sys
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
@@ -41,7 +42,7 @@ def read_text(path: str) -> str:
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise usage(f"{path}, line {line}: this is not UTF-8 text.", "Save the file as UTF-8.")
-    return text
+    return os.fsdecode(text.encode())  # In any locale, its words reach a job as UTF-8.
 
 
 def parse_toml(text: str, path: str, floats: Callable[[str], Any] = float) -> dict[str, Any]:

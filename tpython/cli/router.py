@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from tpython import paths, text
 from tpython.command.split import HelpWantedError
-from tpython.errors import TpythonError, from_os, usage
+from tpython.errors import USAGE, TpythonError, from_os, usage
 from tpython.process import signals
 
 # Each verb's usage, and what it does.
@@ -50,6 +50,9 @@ def route(program: str, words: list[str]) -> NoReturn:
         code = error.code
     except signals.Stopped as stop:
         code = -stop.number
+    except UnicodeEncodeError as error:
+        text.say(f"this locale cannot spell {error.object[:80]!a}.\nSet LC_ALL=C.UTF-8.")
+        code = USAGE
     except BrokenPipeError:
         code = -signal.SIGPIPE
     except OSError as error:

@@ -26,9 +26,8 @@ def run(words: list[str]) -> int:
         return 0
     for name, value in details.items():
         if name != "env" and value not in (None, "", (), [], False):
-            print(
-                f"{name.removesuffix('_mib').replace('_', ' '):<16}{printable(_in_words(name, value))}"
-            )
+            label = name.removesuffix("_mib").replace("_", " ")
+            print(f"{label:<16}{printable(_in_words(name, value))}")
     return 0
 
 

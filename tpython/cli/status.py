@@ -90,13 +90,15 @@ def _print_json(machine: Machine, scene: Scene) -> None:
 
 def _notes(view: View, scene: Scene) -> list[str]:
     notes = [
-        f"{user_name(claim.uid)}: job {claim.job} {claim.name}, {units.show_time(time.time() - claim.since)}"
+        f"{user_name(claim.uid)}: job {claim.job} {claim.name}, "
+        f"{units.show_time(time.time() - claim.since)}"
         for claim in sorted(view.claims, key=lambda claim: claim.since)
     ]
     for process in view.outsiders:
         if claim := _strayed_from(process, scene):
             notes.append(
-                f"{user_name(claim.uid)}: job {claim.job} strayed here from {text.name_gpus(claim.gpus)}"
+                f"{user_name(claim.uid)}: job {claim.job} strayed here from "
+                f"{text.name_gpus(claim.gpus)}"
             )
         else:
             size = f", {units.show_size(process.memory)}" if process.memory else ""

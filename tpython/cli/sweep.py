@@ -117,7 +117,8 @@ def _resumed(options: Options, extra: Sequence[str]) -> sweep.Order:
         saved = history.to_restore(submission, f"the sweep {name}")
         if changed := history.changed_code(submission):
             text.say(
-                f"the code has changed since ({text.some(changed, 3)}); the stored code runs, unless you add --fresh_code."
+                f"the code has changed since ({text.some(changed, 3)}); the stored code runs, "
+                "unless you add --fresh_code."
             )
     typed = order.typed | {"workdir": submission.context.cwd}
     return order._replace(typed=typed, saved=saved, env=history.environment_of(submission))

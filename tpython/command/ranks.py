@@ -22,7 +22,8 @@ _SHIM = (
 # bash makes background commands ignore INT, and `trap -` undoes that.
 _EACH = (
     'shell=$1; shift; for c; do (trap - INT QUIT; exec "$shell" -c "$c") & p+=($!); done; '
-    'trap "wait; exit 130" INT; for i in "${p[@]}"; do wait "$i" || s=${s:-$?}; done; exit "${s:-0}"'
+    'trap "wait; exit 130" INT; for i in "${p[@]}"; do wait "$i" || s=${s:-$?}; done; '
+    'exit "${s:-0}"'
 )
 
 
@@ -49,7 +50,8 @@ def launch(
         older = ["torch.distributed.launch", ranks, f"--master_port={port}", "--use_env"]
         return [program.python, "-m", *older, "--no_python", "--", *shim]
     if request.nodes > 1:
-        # The node's rank and the first node's address arrive as PET_ variables; see slurm/script.py.
+        # The node's rank and the first node's address arrive as PET_ variables; see
+        # slurm/script.py.
         meeting = [f"--nnodes={request.nodes}"]
     else:
         # Port 0 lets the kernel choose. Older versions of --standalone all use one port.

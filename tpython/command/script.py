@@ -39,7 +39,10 @@ def render(
     log: str,
     finish: Sequence[str] = (),
 ) -> str:
-    """`before` holds lines of shell. `finish` is the command that takes the workspace at the end."""
+    """`before` holds lines of shell.
+
+    `finish` is the command that takes the workspace at the end.
+    """
     lines = [f"#!/usr/bin/env {dialect}", f"# {title}", "set -o pipefail", "", *before]
     if finish:
         lines += [

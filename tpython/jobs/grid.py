@@ -143,7 +143,8 @@ def _chosen(table: Table, collection: str) -> Table:
 
 
 def _command(table: Table) -> list[str]:
-    given = table.data.get("command")
+    if (given := table.data.get("command")) is None:
+        raise usage(f"{table.path} has no command.", 'Add one, as in command = ["train.py"].')
     try:
         words = shlex.split(given) if isinstance(given, str) else given
     except ValueError as error:
@@ -205,6 +206,8 @@ def _expand(table: Table, choice: Choice) -> list[Values]:
         {n: _value(t, k, t.data[k]) for t, k, n in _leaves(entry)}
         for entry in table.tables("include")
     ]
+    if not all(includes):
+        raise usage(f"{table.path} has an empty [[include]].", "Give it values, or remove it.")
     forced: dict[str, list[Value]] = {}
     for key, typed in choice.sets:
         # The file's spelling of the same number keeps the point's name.

@@ -73,7 +73,10 @@ class Lane:
 
 
 def in_order(lanes: list[Lane]) -> list[Lane]:
-    """By priority, then age. Lanes under `auto` stand together, lightest first, where the oldest did."""
+    """By priority, then age.
+
+    Lanes under `auto` stand together, lightest first, where the oldest did.
+    """
     oldest_auto: dict[int, int] = {}
     for lane in lanes:
         if lane.auto:

@@ -12,7 +12,8 @@ from tpython.environment import Env
 from tpython.settings import Settings
 from tpython.workspace.layout import Workspace
 
-# Bytes of the lock file. Jobs hold them shared; emptying and removing the workspace need them whole.
+# Bytes of the lock file. Jobs hold them shared; emptying and removing the workspace need them
+# whole.
 RUNNING, IN_USE = 0, 1
 _PENDING = b"."
 

@@ -141,8 +141,8 @@ def _any_of(request: Request, context: Context, gpus: Sequence[Gpu], demand: Dem
         why += [f"GPU {index} {fault}" for index, fault in faults.items() if fault][:1]
         alike = " of one model" if len(among) > most else ""
         raise TpythonError(
-            f"the job needs {text.count(demand.count, 'GPU')}{alike}, and can only ever have {most} here"
-            + (f" ({'; '.join(why)})." if why else "."),
+            f"the job needs {text.count(demand.count, 'GPU')}{alike}, "
+            f"and can only ever have {most} here" + (f" ({'; '.join(why)})." if why else "."),
             "Ask for less, or name GPUs with --gpus. `tpython topology` shows them.",
         )
     return demand._replace(among=tuple(among), in_order=bool(limits))
@@ -155,7 +155,8 @@ def _fault(gpu: Gpu, request: Request, demand: Demand) -> str:
         return f"is a {gpu.name}, which is no {request.gpu_type}"
     size = packing.capacity(View(gpu), demand.usable)
     if size and demand.booking.memory > size:
-        return f"has {units.show_size(size)} to give, less than {units.show_size(demand.booking.memory)}"
+        asked = units.show_size(demand.booking.memory)
+        return f"has {units.show_size(size)} to give, less than {asked}"
     return ""
 
 

@@ -165,6 +165,7 @@ def _attend(start: Start) -> int:
     tree.end_family(0)
     ending.settle(start.job.id)
     text.say(
-        f"the keeper of job {start.job.id} was killed, so the job was ended. Its log is {start.job.log}."
+        f"the keeper of job {start.job.id} was killed, so the job was ended. "
+        f"Its log is {start.job.log}."
     )
     return -signal.SIGKILL if records.read(start.job.id).started else CANNOT_START

@@ -23,7 +23,10 @@ def is_complete(job: Job, submission: Submission, gpus: tuple[int, ...], count: 
 def with_metadata(
     job: Job, submission: Submission, gpus: tuple[int, ...], count: int
 ) -> tuple[Job, Workspace | None, list[str]]:
-    """The job, its workspace, and notes. A point that resumes saved code gets a workspace of its own."""
+    """The job, its workspace, and notes.
+
+    A point that resumes saved code gets a workspace of its own.
+    """
     context, workspace = submission.context, submission.workspace
     program = code.probed(job.request, job.program, context, gpus, count)
     job = job._replace(program=program)

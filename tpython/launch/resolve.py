@@ -94,7 +94,10 @@ def _environment(request: Request, cwd: str) -> environment.Env:
 
 
 def _check(request: Request, given: Options) -> Request:
-    """A default from the settings that does not apply is dropped. A flag that does not is refused."""
+    """A default from the settings that does not apply is dropped.
+
+    A flag that does not is refused.
+    """
     misplaced = _NOT_FOR_SLURM if request.slurm else _ONLY_FOR_SLURM
     for name in misplaced:
         if given.get(name) and request.slurm:

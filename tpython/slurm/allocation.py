@@ -32,7 +32,10 @@ def gpu_count(request: Request) -> int:
 
 
 def apply(request: Request, policy: Policy, named: Sequence[Node]) -> Request:
-    """The request with all that the policy decides filled in. `named` are the nodes of --nodelist."""
+    """The request with all that the policy decides filled in.
+
+    `named` are the nodes of --nodelist.
+    """
     gpus = gpu_count(request)
     if request.cpu_range not in ("parse_gpus", "none"):
         raise usage(
@@ -52,7 +55,8 @@ def apply(request: Request, policy: Policy, named: Sequence[Node]) -> Request:
     rules = policy.partitions.get(partition, Partition())
     if gpus * (request.nodes or 1) < rules.min_gpus:
         raise usage(
-            f"the partition {partition} is for jobs with at least {text.count(rules.min_gpus, 'GPU')}.",
+            f"the partition {partition} is for jobs with at least "
+            f"{text.count(rules.min_gpus, 'GPU')}.",
             "Ask for more with --ngpus, or choose another --partition or --priority.",
         )
     if request.nodelist and not rules.allow_nodelist:

@@ -33,6 +33,7 @@ def warnings(submission: Submission) -> list[str]:
         temporary = kind == "tmpfs" or any(paths.inside(folder, top) for top in _USUALLY_LOCAL)
         if not kind.startswith(_SHARED) and (temporary or network):
             return [
-                f"the nodes are unlikely to see {what} in {folder}. Point {setting} at a shared disk."
+                f"the nodes are unlikely to see {what} in {folder}. "
+                f"Point {setting} at a shared disk."
             ]
     return []

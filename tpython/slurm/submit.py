@@ -51,7 +51,8 @@ def allocate(request: Request, context: Context, site: Sequence[Table]) -> Reque
     rules = policy.read(site)
     if request.priority and request.priority not in rules.priority:
         text.say(
-            f"the site's settings give --priority {request.priority} no partition, so it has no effect."
+            f"the site's settings give --priority {request.priority} no partition, "
+            "so it has no effect."
         )
     return allocation.apply(request, rules, named)
 
@@ -153,7 +154,8 @@ def _release(sent: Sequence[_Batch], env: dict[str, str]) -> None:
             client.call(["scontrol", "release", ",".join(batch.number for batch in sent)], env)
     except TpythonError as error:
         text.say(
-            f"{error.cause}\nIt was submitted, but may still be held: see `tpython jobs` and `tpython release`."
+            f"{error.cause}\nIt was submitted, but may still be held: see `tpython jobs` and "
+            "`tpython release`."
         )
 
 

@@ -59,7 +59,10 @@ def read_status(job: Job) -> Status:
 
 
 def judge(job: Job, entry: Entry | None, status: Status, blocker: int = 0) -> Job:
-    """The record that fits. `entry` is None once SLURM has forgotten; `blocker` is a failed --after."""
+    """The record that fits.
+
+    `entry` is None once SLURM has forgotten; `blocker` is a failed --after.
+    """
     job = job._replace(started=status.started, attempts=status.attempts)
     if entry and entry.state in _WAITING:
         held = (
