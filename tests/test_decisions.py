@@ -16,7 +16,7 @@ from tpython import units
 from tpython.command import shell, split
 from tpython.errors import TpythonError
 from tpython.flags import FLAGS
-from tpython.jobs import grid
+from tpython.jobs import grid, sweepfile
 from tpython.process.log import Collapser
 from tpython.sharing import admission, notices, packing, picking
 from tpython.sharing.admission import Demand
@@ -91,7 +91,7 @@ def test_every_point_has_its_own_safe_name(axes):
 
     axes = {key: [v for v in values if "\0" not in v] or ["x"] for key, values in axes.items()}
     lines = [f"{key} = [{', '.join(map(toml, values))}]" for key, values in axes.items()]
-    points = grid.read(
+    points = sweepfile.read(
         "command = 'a.py'\n[grid]\n" + "\n".join(lines), "a.toml", grid.Choice()
     ).points
     count = 1

@@ -4,15 +4,14 @@ They show a server at the moment of a crash: job 1 has succeeded, 2 and 3 are a 
 failure, 4 is held, 5 was running and has an output in its copy, 6 waits, and 7 has ended on SLURM.
 """
 
-import fcntl
 import hashlib
 import os
 import shutil
-import struct
 
 import pytest
 from bed.lab import BIN, REPOSITORY
 
+from tpython import locks
 from tpython.sharing import peaks
 
 V1 = REPOSITORY / "tests/fixtures/v1"
@@ -77,7 +76,7 @@ def test_claims_and_requests(me, lab):
     folder = shutil.copytree(V1 / "shared", lab.shared / "tpython-0-v1", copy_function=shutil.copy)
     held = [path.open("r+b") for path in folder.iterdir()]
     for file in held:
-        fcntl.fcntl(file, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, 0, 1, 0))
+        locks.take(file.fileno())
     status = me.json("status")
     assert (status["gpus"][0]["state"], status["waiting"][0]["job"]) == ("reserved", 6)
     next(folder.glob("*.wait")).unlink()

@@ -1,17 +1,17 @@
 """Several people on one server, with no daemon."""
 
-import fcntl
 import json
 import os
 import random
 import signal
-import struct
 import time
 
 import pytest
 from bed import machines
 from bed.lab import alive, probes, until
 from bed.terminal import Terminal
+
+from tpython import locks
 
 
 def gpus_of(job):
@@ -83,7 +83,7 @@ def test_a_colleague_can_neither_stop_a_job_nor_read_about_it(me, colleague, lab
 def locked(path, content):
     file = path.open("wb", buffering=0)
     file.write(content)
-    fcntl.fcntl(file, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, 0, 0, 0))
+    locks.take(file.fileno())
     return file
 
 

@@ -144,7 +144,13 @@ def test_each_way_of_ending_gives_the_right_state(me):
     me.run("kill", cancelled)
     until(lambda: "started" in me.log(running))
     me.run("kill", running)
-    codes = {failed: 3, dependent: 125, cancelled: -signal.SIGTERM, running: None, timed_out: None}
+    codes = {
+        failed: 3,
+        dependent: 125,
+        cancelled: 128 + signal.SIGTERM,
+        running: None,
+        timed_out: None,
+    }
     assert all(
         me.start("wait", job_id).finish(code, patience=200).code for job_id, code in codes.items()
     )

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _FLOCK = struct.Struct("hhqqi4x")
+# Linux's F_OFD_ commands. Conda's Pythons are built against a libc that is too old to name them.
+_GET, _SET, _SET_AND_WAIT = 36, 37, 38
 
 
 def open_file(path: str) -> int:
@@ -18,7 +20,7 @@ def open_file(path: str) -> int:
 def take(fd: int, *, wait: bool = False, shared: bool = False, byte: int = 0) -> bool:
     kind = fcntl.F_RDLCK if shared else fcntl.F_WRLCK
     try:
-        command = fcntl.F_OFD_SETLKW if wait else fcntl.F_OFD_SETLK
+        command = _SET_AND_WAIT if wait else _SET
         fcntl.fcntl(fd, command, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0))
     except (BlockingIOError, PermissionError):
         return False
@@ -27,13 +29,13 @@ def take(fd: int, *, wait: bool = False, shared: bool = False, byte: int = 0) ->
 
 def release(fd: int) -> None:
     """Unlock and close. Closing alone would leave the lock to a forked child."""
-    fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_UNLCK, os.SEEK_SET, 0, 0, 0))
+    fcntl.fcntl(fd, _SET, _FLOCK.pack(fcntl.F_UNLCK, os.SEEK_SET, 0, 0, 0))
     os.close(fd)
 
 
 def is_held(fd: int) -> bool:
     """Whether someone holds the write lock. A read lock, which any reader can take, is not it."""
-    reply = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, 0, 1, 0))
+    reply = fcntl.fcntl(fd, _GET, _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, 0, 1, 0))
     return bool(_FLOCK.unpack(reply)[0] != fcntl.F_UNLCK)
 
 

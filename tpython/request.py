@@ -85,6 +85,11 @@ class Request(NamedTuple):
         return self.basic or self.taskset_debug
 
     @property
+    def shape(self) -> Request:
+        """Without what tells a sweep's points apart. Requests of one shape need the same."""
+        return self._replace(args=(), name="", log_file="")
+
+    @property
     def label(self) -> str:
         """The job's name. Other users see it, so by default it holds no argument."""
         return (

@@ -87,10 +87,10 @@ def start(
 
 
 def _on_slurm(launch: resolve.Launch, after: list[int], here: str, saved: Workspace | None) -> int:
-    from tpython.slurm import submit
+    from tpython.slurm import printed, submit
 
     if launch.request.prints_only:
-        print(submit.printed(launch, after, here), end="")
+        print(printed.render(launch, after, here), end="")
         return 0
     job = submit.launch_one(launch, after, saved)
     if not launch.request.quiet:

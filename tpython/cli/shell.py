@@ -10,7 +10,7 @@ from tpython.cli import common
 from tpython.command import shell
 from tpython.errors import usage
 from tpython.launch import resolve
-from tpython.slurm import allocation, client, submit
+from tpython.slurm import allocation, batches, client
 
 FLAGS = flags.FLAGS
 
@@ -22,8 +22,8 @@ def run(words: list[str]) -> int:
         raise usage(
             "shell needs --slurm.", "For a shell on this machine's GPUs, use: tpython exec bash"
         )
-    request, env = submit.allocate(*launch), client.for_new_job(launch.context.env)
-    asked = [*allocation.options(request, request.name or "shell"), *submit.free_options(request)]
+    request, env = batches.allocate(*launch), client.for_new_job(launch.context.env)
+    asked = [*allocation.options(request, request.name or "shell"), *batches.free_options(request)]
     argv = ["srun", *asked, "--pty", request.shell or env.get("SHELL") or "bash"]
     if request.prints_only:
         print(shell.join(argv))

@@ -19,7 +19,7 @@ def run(words: list[str]) -> int:
     return _STEPS[words[0]](*words[1:]) or 0
 
 
-def _freeze(source: str, at_the_end: str) -> None:
+def _freeze(source: str, at_the_end: str, shell: str) -> None:
     from tpython import settings
     from tpython.jobs.tidy import OWNER_FILE
     from tpython.process import tree
@@ -28,7 +28,7 @@ def _freeze(source: str, at_the_end: str) -> None:
     chosen = settings.load(os.getcwd()).settings
     wanted = store.unpack(freeze.Source, json.loads(source))
     workspace = freeze.freeze(wanted, chosen, paths.token(), keep=at_the_end == "keep", quiet=False)
-    owner = f"{paths.hostname()} {os.getppid()} {tree.birth(os.getppid())}\n"
+    owner = f"{paths.hostname()} {shell} {tree.birth(int(shell))}\n"
     store.write_bytes(f"{workspace.folder}/{OWNER_FILE}", owner.encode())
     print(workspace.folder)
 

@@ -12,7 +12,7 @@ from tpython.command import shell
 from tpython.command.split import split_verb
 from tpython.errors import usage
 from tpython.flags import Flag, Options, switch
-from tpython.jobs import control, grid, history, ledger, submissions, sweep
+from tpython.jobs import control, grid, history, ledger, submissions, sweep, sweepfile
 from tpython.launch.resolve import Launch
 
 
@@ -85,7 +85,7 @@ def _order(options: Options, path: str, content: str, extra: Sequence[str]) -> s
     )
     stored = {name: value for name, value in options.items() if name not in _NOT_STORED}
     return sweep.Order(
-        grid.read(content, path, choice),
+        sweepfile.read(content, path, choice),
         {name: value for name, value in options.items() if name not in _OWN},
         tuple(extra),
         {"file": os.path.abspath(path), "text": _without_secrets(content), "options": stored},
@@ -135,12 +135,12 @@ def _command(launch: Launch) -> str:
 
 def _print_each(order: sweep.Order) -> int:
     from tpython.launch import printed
-    from tpython.slurm import submit
+    from tpython.slurm import printed as for_slurm
 
     here = os.getcwd()
     for launch in sweep.launches(order):
         print(
-            submit.printed(launch, (), here)
+            for_slurm.render(launch, (), here)
             if launch.request.slurm
             else printed.render(launch, here),
             end="",

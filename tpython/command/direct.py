@@ -37,6 +37,24 @@ def rank_environment(rank: int, ranks: int, port: int, run_id: str) -> dict[str,
     }
 
 
+def _start(command: list[str], env: dict[str, str]) -> int:
+    """In a session of its own. Conda's Pythons cannot ask posix_spawn for that."""
+    started, closed_by_exec = os.pipe()
+    if not (pid := os.fork()):
+        try:
+            os.setsid()
+            for number in (signal.SIGPIPE, signal.SIGXFSZ):
+                signal.signal(number, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_SETMASK, ())
+            os.execvpe(command[0], command, env)
+        finally:
+            os._exit(127)
+    os.close(closed_by_exec)
+    os.read(started, 1)  # Only now does its process group surely exist.
+    os.close(started)
+    return pid
+
+
 def run(ranks: int, grace: float, command: list[str]) -> int:
     # While this socket is bound the kernel gives its port to no one else, and since it never
     # listens, rank 0 can still bind it.
@@ -48,15 +66,7 @@ def run(ranks: int, grace: float, command: list[str]) -> int:
     awaited = {s for s in _FORWARDED if signal.getsignal(s) != signal.SIG_IGN} | {signal.SIGCHLD}
     signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     rank_of = {
-        os.posix_spawnp(
-            command[0],
-            command,
-            rank_environment(rank, ranks, port, run_id),
-            setsid=True,
-            setsigmask=(),
-            setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
-        ): rank
-        for rank in range(ranks)
+        _start(command, rank_environment(rank, ranks, port, run_id)): rank for rank in range(ranks)
     }
 
     def signal_ranks(number: int) -> None:

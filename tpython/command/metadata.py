@@ -7,6 +7,7 @@ import os
 import re
 import signal
 import subprocess
+import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -35,7 +36,7 @@ def run_briefly(
 ) -> tuple[int | None, str, str]:
     """The exit code (None after `limit`), stdout and stderr. Nothing that it started survives."""
     # Files, since a pipe stays open for as long as any forked helper lives.
-    with open(os.memfd_create("out"), "w+b") as out, open(os.memfd_create("err"), "w+b") as err:
+    with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
         process = subprocess.Popen(
             argv,
             cwd=cwd,

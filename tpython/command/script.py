@@ -27,7 +27,7 @@ def command(plan: Plan, separator: str = " ") -> str:
 
 
 def freeze_lines(freeze: Sequence[str]) -> list[str]:
-    return ["# Freeze the code.", f"workspace=$({join(freeze)}) || exit"]
+    return ["# Freeze the code.", f'workspace=$({join(freeze)} "$$") || exit']
 
 
 def render(

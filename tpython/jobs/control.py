@@ -193,4 +193,4 @@ def exit_code(job: Job) -> int:
     """As the job exited. One that never did so by itself has failed."""
     if has_succeeded(job):
         return 0
-    return job.exit_code or (-signal.SIGTERM if job.state == "killed" else CANNOT_START)
+    return job.exit_code or (128 + signal.SIGTERM if job.state == "killed" else CANNOT_START)

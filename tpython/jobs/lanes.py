@@ -21,7 +21,7 @@ class LaneKey(NamedTuple):
 
 
 def key_of(job: Job) -> LaneKey:
-    return LaneKey(job.submission, job.request._replace(args=(), name="", log_file=""), job.alone)
+    return LaneKey(job.submission, job.request.shape, job.alone)
 
 
 class Lane:

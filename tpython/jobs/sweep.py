@@ -14,8 +14,8 @@ from tpython.errors import usage
 from tpython.flags import Options
 from tpython.jobs import control, history, ledger, notify, records, submissions
 from tpython.jobs.dependencies import has_succeeded
-from tpython.jobs.grid import Point, Sweep
 from tpython.jobs.ledger import Ledger
+from tpython.jobs.sweepfile import Point, Sweep
 from tpython.launch import demand, examine, resolve, submit
 from tpython.launch.resolve import Launch
 from tpython.request import Request
@@ -132,7 +132,7 @@ def _programs(todo: Sequence[Launch], saved: bool) -> tuple[list[Program], int]:
     known: dict[Request, Program] = {}
     programs, cores, gpus = [], 0, False
     for request, context, _ in todo:
-        key = request._replace(args=(), name="", log_file="")
+        key = request.shape
         if key not in known:
             program = examine.examine(request, context, saved=saved)
             known[key] = examine.ask_about_torch(request, program, context)(program)

@@ -132,6 +132,8 @@ def body(
     tracked: Tracked | None,
 ) -> list[str]:
     lines = ["", *before, _RUN.rstrip("\n")]
+    if request.requeue:
+        lines.append(_REQUEUE_TRAP.rstrip("\n"))
     if tracked:
         lines += _bookkeeping(tracked, plan)
     elif request.requeue:
@@ -157,7 +159,6 @@ def body(
     lines += ["run() {", *_run_lines(plan, tracked), "}"]
     meanwhile = ":"
     if request.requeue:
-        lines.append(_REQUEUE_TRAP.rstrip("\n"))
         meanwhile = _UNTIL_THE_LIMIT.format(most=request.requeue, seconds=WARNING - 15)
     lines.append(_WAIT.format(meanwhile=meanwhile).rstrip("\n"))
     if tracked and plan.ranked:

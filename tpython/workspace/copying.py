@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import subprocess
+import tempfile
 from collections.abc import Callable, Sequence
 
 _RSYNC = ("rsync", "--times", "--perms", "--copy-links", "--inplace", "--whole-file", "--from0")
@@ -29,7 +30,7 @@ def start(source: str, target: str, files: Sequence[str]) -> Callable[[], None]:
 
 
 def _rsync(source: str, target: str, files: Sequence[str]) -> subprocess.Popen[bytes] | None:
-    with open(os.memfd_create("files"), "w+b") as listing:
+    with tempfile.TemporaryFile() as listing:
         # rsync takes a line that starts with # or ; for a comment, even with --from0.
         listing.write(os.fsencode("".join(f"./{name}\0" for name in files)))
         listing.seek(0)

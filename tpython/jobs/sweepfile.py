@@ -1,0 +1,191 @@
+"""Read a sweep file, and make a command of each of its points. No I/O happens here."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tpython import flags, userfile
+from tpython.command import shell, split
+from tpython.errors import TpythonError, did_you_mean, usage
+from tpython.flags import Options
+from tpython.jobs import grid
+from tpython.jobs.grid import Choice, Float, Values
+from tpython.userfile import Table
+
+_KEYS = ("command", "completed_flag", "arg_style", "launch", "grid", "exclude", "include")
+_PLACEHOLDER = r"(?<!\$)\{([^{}\s]+)\}"
+
+
+class Point(NamedTuple):
+    name: str
+    options: Options  # What its command sets of a Request.
+
+
+class Sweep(NamedTuple):
+    name: str
+    points: list[Point]
+    launch: Options
+    completed_flag: str = ""
+
+
+def read(text: str, path: str, choice: Choice) -> Sweep:
+    stem, dot, ending = path.rpartition("/")[2].rpartition(".")
+    stem = stem if dot and stem else ending
+    is_toml = ending.lower() == "toml" or re.search(r"(?m)^command\s*=\s*[\[\"']", text)
+    sweep = (
+        _from_toml(text, path, stem, choice) if is_toml else _from_lines(text, path, stem, choice)
+    )
+    if not sweep.points:
+        fix = "Check --only against --list." if choice.only else "Add a command, or exclude less."
+        raise usage(f"{path} gives no points.", fix)
+    return sweep
+
+
+def _from_lines(text: str, path: str, stem: str, choice: Choice) -> Sweep:
+    if choice.collection or choice.sets or choice.only:
+        raise usage(
+            f"{path} is a list of commands, with no grid.",
+            "Leave out --collection, --set and --only.",
+        )
+    lines = [(at, line.strip()) for at, line in enumerate(text.split("\n"), 1)]
+    lines = [(at, line) for at, line in lines if line and not line.startswith("#")]
+    grid.refuse_huge(len(lines), path)
+    seen: Counter[str] = Counter()
+    points = []
+    for at, line in lines:
+        # What is left without the quoted parts shows an open quote, a comment or a continuation.
+        bare = re.sub(
+            r"""\\.|\$'(?:\\.|[^'])*'|'[^']*'|"(?:\\.|[^"\\])*"|(?<=\s)(#).*""", r"_\1", line
+        )
+        if re.search(r"""['"\\]""", bare):
+            raise usage(
+                f"{path}, line {at}: a quote or a backslash is left open.",
+                "Give one whole command on each line.",
+            )
+        if choice.extra and bare.endswith(" _#"):
+            raise usage(
+                f"{path}, line {at}: its comment would hide the extra arguments.",
+                "Move it to a line of its own.",
+            )
+        seen[line] += 1
+        command = f"{line} {shell.join(choice.extra)}".rstrip(" ")
+        points.append(
+            Point(f"line-{grid.digest([line, seen[line]])}", {"kind": "each", "args": (command,)})
+        )
+    return Sweep(stem, points, {})
+
+
+def _from_toml(text: str, path: str, stem: str, choice: Choice) -> Sweep:
+    table = _chosen(Table(path, userfile.parse_toml(text, path, Float)), choice.collection)
+    style = table.get("arg_style", str, "flags")
+    if style not in ("flags", "hydra"):
+        raise table.wrong("arg_style", '"flags" or "hydra"')
+    command = _command(table)
+    every = grid.expand(table, choice)
+    keys = {key for values in every for key in values}
+    _check_placeholders(table, command, keys)
+    for key, _ in choice.only:
+        if key not in keys:
+            raise usage(
+                f"--only names {key}, which is no key of {path}.",
+                did_you_mean(key, keys, 0).strip(),
+            )
+    points = {}
+    for values in every:
+        if grid.is_wanted(values, choice.only):
+            name = grid.name_of(values, choice.collection)
+            points[name] = Point(
+                name, _options(_Template(table, command, keys, style, choice.extra), values, name)
+            )
+    name = table.convert("name", flags.line) if table.get("name", str, "") else stem
+    launch = flags.from_table(table.table("launch"))
+    return Sweep(name, list(points.values()), launch, table.get("completed_flag", str, ""))
+
+
+def _chosen(table: Table, collection: str) -> Table:
+    table.allow(("name", "collections", *_KEYS))
+    collections = table.table("collections")
+    for name in collections.data:
+        collections.table(name).allow(_KEYS)
+    if not collection:
+        return table
+    if collection not in collections.data:
+        known = ", ".join(collections.data) or "none"
+        raise usage(f"{table.path} has no collection {collection}.", f"It has: {known}.")
+    over = collections.table(collection)
+    merged = {key: {**table.table(key).data, **over.table(key).data} for key in ("grid", "launch")}
+    return Table(table.path, {**table.data, **over.data, **merged})
+
+
+def _command(table: Table) -> list[str]:
+    if (given := table.data.get("command")) is None:
+        raise usage(f"{table.path} has no command.", 'Add one, as in command = ["train.py"].')
+    try:
+        words = shlex.split(given) if isinstance(given, str) else given
+    except ValueError as error:
+        raise table.wrong("command", f"a whole shell command ({str(error).lower()})") from None
+    if not words or not isinstance(words, list) or any(isinstance(w, (list, dict)) for w in words):
+        raise table.wrong(
+            "command", 'what would follow `tpython`, as in ["train.py", "--epochs", "3"]'
+        )
+    return [grid.word_of(table, "command", word) for word in words]
+
+
+def _check_placeholders(table: Table, command: Sequence[str], keys: set[str]) -> None:
+    """Other braces are text, such as JSON. A near miss is more likely a typo."""
+    for word in command:
+        for key in set(re.findall(_PLACEHOLDER, word)) - keys - {"name"}:
+            if key.isidentifier() and (guess := did_you_mean(key, [*keys, "name"], 0.7)):
+                raise usage(
+                    f"{table.path}: the command has {{{key}}}, which is no key of the grid.",
+                    guess.strip(),
+                )
+
+
+class _Template(NamedTuple):
+    table: Table
+    command: Sequence[str]
+    keys: set[str]
+    style: str
+    extra: Sequence[str]
+
+
+def _options(template: _Template, values: Values, name: str) -> Options:
+    table, command, keys, style, extra = template
+    known, used = values | {"name": name}, set()
+
+    def text_of(found: re.Match[str]) -> str:
+        used.add(found[1])
+        if found[1] in keys and found[1] not in known:
+            raise usage(
+                f"{table.path}: an included point has no {found[1]}, which the command needs.",
+                "Give it one.",
+            )
+        value = known.get(found[1], found[0])
+        return value if isinstance(value, str) else ",".join(value)
+
+    words: list[str] = []
+    for word in command:
+        whole = known.get(word[1:-1]) if word[:1] + word[-1:] == "{}" else None
+        filled = re.sub(_PLACEHOLDER, text_of, word) if "{" in word else word
+        for one in whole if isinstance(whole, tuple) else [filled]:
+            # A value is never one of tpython's flags. The NUL hides it while the line is split.
+            words.append(f"\0{one}" if one != word and one in split.AFTER_SCRIPT else one)
+    try:
+        options = split.split_exec(words[1:]) if words[0] == "exec" else split.split_launch(words)
+    except TpythonError as error:
+        raise usage(f"{table.path}: in the command, {error.cause}", error.fix) from None
+    appended: list[str] = []
+    for key, value in values.items():
+        if key not in used and style == "hydra":
+            appended.append(
+                f"{key}={value if isinstance(value, str) else '[' + ','.join(value) + ']'}"
+            )
+        elif key not in used:
+            appended += [f"--{key}", *([value] if isinstance(value, str) else value)]
+    args = [*(arg.removeprefix("\0") for arg in options["args"]), *map(str, appended), *extra]
+    return options | {"args": tuple(args)}

@@ -1,0 +1,147 @@
+"""Turn jobs into calls of sbatch: their options, their scripts, and the arrays of a sweep."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tpython import paths, policy, store, text
+from tpython.command import metadata, shell
+from tpython.errors import TpythonError
+from tpython.jobs import records
+from tpython.jobs.records import Job
+from tpython.jobs.submissions import Context
+from tpython.launch import code, scripts
+from tpython.launch.submit import Draft
+from tpython.request import Request
+from tpython.slurm import allocation, client, script
+from tpython.userfile import Table
+from tpython.workspace import configs, layout
+from tpython.workspace.layout import Workspace
+
+
+class Batch(NamedTuple):
+    """One call of sbatch."""
+
+    jobs: list[Job]
+    options: list[str]
+    path: str
+    number: str = ""
+    answer: str = ""
+
+
+def allocate(request: Request, context: Context, site: Sequence[Table]) -> Request:
+    allocation.gpu_count(request)
+    named = []
+    if request.nodelist and not (request.cpus and request.mem):
+        try:
+            named = client.nodes(request.nodelist, context.env)
+        except TpythonError:
+            if not request.prints_only:
+                raise
+    rules = policy.read(site)
+    if request.priority and request.priority not in rules.priority:
+        text.say(
+            f"the site's settings give --priority {request.priority} no partition, "
+            "so it has no effect."
+        )
+    if request.requeue and 0 < request.time <= script.WARNING:
+        text.say(
+            f"--requeue warns {script.WARNING} s before the limit, "
+            "which is at once with this --time."
+        )
+    return allocation.apply(request, rules, named)
+
+
+def free_options(request: Request) -> list[str]:
+    """`--sbatch='-J x'` is two words."""
+    return [
+        word for o in request.sbatch for word in ([o] if "=" in o.split()[0] else o.split(None, 1))
+    ]
+
+
+def prepare(
+    draft: Draft, site: Sequence[Table], spaces: dict[int, Workspace | None], env: dict[str, str]
+) -> list[Batch]:
+    submission = draft.submission
+    allocated: dict[Request, Request] = {}
+    groups: dict[tuple[str, ...], list[Job]] = {}
+    for job in draft.jobs:
+        own = {"args": job.request.args, "name": job.request.name, "log_file": job.request.log_file}
+        key = job.request.shape
+        if key not in allocated:
+            allocated[key] = allocate(key, submission.context, site)
+        request = allocated[key]._replace(**own)  # type: ignore[arg-type]
+        options = allocation.options(request, submission.sweep or job.name)
+        output = job.log if request.log_file else literal(job.log)
+        argv = _write_script(
+            draft,
+            job._replace(request=request),
+            spaces[job.id],
+            options + script.batch_options(request, output),
+        )
+        groups.setdefault(tuple(options), []).append(job._replace(argv=argv))
+        if not submission.sweep:
+            os.makedirs(os.path.dirname(job.log), exist_ok=True)
+            options += script.batch_options(request, output)
+            return [Batch([job._replace(argv=argv)], options, f"{job.folder}/run.sh")]
+    limit = max(1, client.array_limit(env))
+    chunks = [
+        (key, jobs[at : at + limit])
+        for key, jobs in groups.items()
+        for at in range(0, len(jobs), limit)
+    ]
+    return [_array(draft, list(options), jobs) for options, jobs in chunks]
+
+
+def _write_script(
+    draft: Draft, job: Job, workspace: Workspace | None, options: list[str]
+) -> tuple[str, ...]:
+    request, program, context = job.request, job.program, draft.submission.context
+    where = code.locate(request, program, context, workspace, late=False)[0]
+    plan, drifted = script.plan_for(request, program, context, where), None
+    if workspace and configs.present(request.args, context.cwd):
+        frozen = configs.all_frozen(
+            layout.read_manifest(workspace.folder), request.args, context.cwd
+        )
+        drifted = script.plan_for(request, program, context, where._replace(configs=frozen))
+    completed: list[str] = []
+    if flag := draft.submission.completed_flag:
+        limit = ["timeout", f"{context.settings.probe_time:g}"]
+        completed = limit + metadata.side_command(request, program, request.ngpus or 0, [flag])
+    lines = script.body(request, plan, [], [], script.Tracked(job.id, drifted, completed))
+    content = "\n".join(script.header(options, request.sbatch) + lines)
+    store.write_bytes(f"{job.folder}/run.sh", os.fsencode(content), mode=0o700)
+    if request.taskset_scripts_dir:
+        scripts.save(job, content)
+    return plan.argv
+
+
+def _array(draft: Draft, options: list[str], jobs: list[Job]) -> Batch:
+    """Each task runs its job's own script, and logs through a link to its job's log."""
+    folder = paths.private(f"{draft.submission.folder}/array-{jobs[0].id}")
+    throttle = f"%{draft.submission.max_parallel}" if draft.submission.max_parallel else ""
+    options += [
+        f"--array=0-{len(jobs) - 1}{throttle}",
+        *script.batch_options(jobs[0].request, f"{literal(folder)}/%a"),
+    ]
+    ids = " ".join(str(job.id) for job in jobs)
+    run = f'exec bash {shell.quote(paths.home())}/jobs/"${{ids[SLURM_ARRAY_TASK_ID]}}"/run.sh'
+    lines = [*script.header(options, jobs[0].request.sbatch), f"ids=({ids})", run, ""]
+    store.write_bytes(f"{folder}/array.sh", os.fsencode("\n".join(lines)), mode=0o700)
+    return Batch(jobs, options, f"{folder}/array.sh")
+
+
+def literal(path: str) -> str:
+    return path.replace("%", "%%")
+
+
+def dependencies(after: Sequence[int], earlier: Sequence[str]) -> list[str]:
+    waiting = [job.slurm_id for job in map(records.read, after) if not job.finished]
+    kinds = [
+        f"{kind}:{':'.join(ids)}"
+        for kind, ids in (("afterok", waiting), ("afterany", earlier))
+        if ids
+    ]
+    return [f"--dependency={','.join(kinds)}", "--kill-on-invalid-dep=yes"] if kinds else []

@@ -1,0 +1,47 @@
+"""`--basic` and `--taskset_debug` for SLURM: an srun line, and an sbatch script."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tpython import paths
+from tpython.command import build, shell
+from tpython.launch import code, examine, scripts
+from tpython.launch.resolve import Launch
+from tpython.slurm import allocation, batches, script
+
+
+def render(launch: Launch, after: Sequence[int], here: str) -> str:
+    request, context = batches.allocate(*launch), launch.context
+    program = examine.examine(request, context)
+    program = examine.ask_about_torch(request, program, context)(program)
+    options = (
+        allocation.options(request, request.label)
+        + batches.dependencies(after, [])
+        + ["--hold"] * request.hold
+    )
+    activated = scripts.activated(request, context)
+    if request.basic:
+        plan = script.plan_for(request, program, context, build.Code(context.cwd), logged=False)
+        return (
+            script.srun_line(
+                plan._replace(env={**activated, **plan.env}),
+                [*options, *batches.free_options(request)],
+                here,
+            )
+            + "\n"
+        )
+    program = code.probed(request, program, context, (), request.ngpus or 0)
+    stand_in, before = scripts.freezing(request, program, context)
+    plan = script.plan_for(
+        request, program, context, code.locate(request, program, context, stand_in, late=False)[0]
+    )
+    default = (
+        f"{batches.literal(program.experiment)}/log.txt"
+        if program.experiment
+        else f"{batches.literal(context.cwd)}/slurm-%j.out"
+    )
+    options += script.batch_options(request, request.log_file or default)
+    finish = [f'{shell.join(paths.step("finish"))} "$workspace"'] if stand_in else []
+    lines = script.body(request, plan._replace(env={**activated, **plan.env}), before, finish, None)
+    return "\n".join(script.header(options, request.sbatch) + lines)
