@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 import psutil
 import pytest
 from bed import machines, needs
-from bed.lab import BIN, REPOSITORY, alive, probes, until
+from bed.lab import BIN, PACKAGES, REPOSITORY, alive, probes, until
 from bed.terminal import Terminal
 
 SAVER = """
@@ -302,7 +302,7 @@ def test_every_rank_uses_the_active_python(me):
     other = me.home / "other"
     me.spawn(BIN / "python", "-m", "venv", "--without-pip", other).finish()
     (packages,) = other.glob("lib/*/site-packages")
-    (packages / "torch.pth").write_text(str(next(BIN.parent.glob("lib/*/site-packages"))))
+    (packages / "torch.pth").write_text(str(PACKAGES))
     me.write("bin/torchrun", "#!/bin/sh\nexit 9").chmod(0o755)
     env = {"PATH": f"{me.project}/bin:{other}/bin:/usr/bin:/bin"}
     ranks = probes(me.run("probe.py", ddp=2, env=env).stdout)

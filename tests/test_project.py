@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from bed import needs
-from bed.lab import BIN, REPOSITORY
+from bed.lab import BIN, PACKAGES, REPOSITORY
 from bed.terminal import Terminal
 
 DRIVERS = ("dispatcher", "lanes", "crew", "sweep", "control", "tidy")
@@ -82,9 +82,9 @@ def test_installed_elsewhere_it_runs_the_main_job_in_another_environments_python
         *pip, "--python", venv / "bin/python", "install", *offline, *me.home.glob("*.whl")
     ).finish()
     # Its dependencies, and no torch: that is in the environment on PATH alone.
-    (packages,), (ours,) = venv.glob("lib/*/site-packages"), BIN.parent.glob("lib/*/site-packages")
+    (packages,) = venv.glob("lib/*/site-packages")
     for name in ("pynvml.py", "psutil", "git", "gitdb", "smmap"):
-        (packages / name).symlink_to(ours / name)
+        (packages / name).symlink_to(PACKAGES / name)
     shutil.copy(REPOSITORY / "examples/TrainSSL2.py", me.project)
     job = me.spawn(venv / "bin/tpython_ddp4", "--gpus", 0, 1, 2, 3, "TrainSSL2.py", "--lr", "1e-3")
     assert "finished at step 60" in job.finish(patience=240).stdout

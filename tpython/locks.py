@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _FLOCK = struct.Struct("hhqqi4x")
-# Linux's F_OFD_ commands. Conda's Pythons are built against a libc that is too old to name them.
+# Linux's F_OFD_ commands, which a Python that was built against an old libc does not name.
 _GET, _SET, _SET_AND_WAIT = 36, 37, 38
 
 

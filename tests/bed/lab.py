@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import textwrap
 import time
@@ -18,6 +19,7 @@ import psutil
 from bed import machines, simgpu
 
 BIN = Path(sys.executable).parent
+PACKAGES = Path(sysconfig.get_path("purelib"))
 REPOSITORY = Path(__file__).resolve().parents[2]
 PATIENCE = 60
 
