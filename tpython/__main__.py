@@ -1,10 +1,12 @@
 """The entry point of every command. Also runs as a file, which is how scripts call tpython."""
 
+import gc
 import os
 import sys
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # Imports make no garbage, so collecting during them is time lost.
     _shield_imports()
     from tpython.cli.router import route
 

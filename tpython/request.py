@@ -1,7 +1,6 @@
 """What the user asked for. Each launch flag is a field of the same name."""
 
-from __future__ import annotations
-
+# Annotations are not postponed here: NamedTuple would compile each one, on every launch.
 from typing import Literal, NamedTuple
 
 Kind = Literal["script", "module", "prompt", "exec", "each"]
@@ -85,7 +84,7 @@ class Request(NamedTuple):
         return self.basic or self.taskset_debug
 
     @property
-    def shape(self) -> Request:
+    def shape(self) -> "Request":
         """Without what tells a sweep's points apart. Requests of one shape need the same."""
         return self._replace(args=(), name="", log_file="")
 

@@ -43,7 +43,7 @@ def ranks(user: User) -> Iterator[Result]:
     user.lab.install(machines.runnable(2))
     del user.lab.env["TPYTHON_SYSFS"]
     bare, direct, through = medians(
-        9,
+        21,
         timer(user, "torchrun", "--standalone", "--nproc_per_node=2", "reduce.py", mark=b"reduced"),
         timer(user, "tpython_ddp2", "--launcher", "direct", "reduce.py", mark=b"reduced"),
         timer(user, "tpython_ddp2", "reduce.py", mark=b"reduced"),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import io
 import os
 import signal
@@ -39,7 +38,6 @@ _TAKE_RANKS = ("exec", "sweep", "rerun")
 
 
 def route(program: str, words: list[str]) -> NoReturn:
-    gc.freeze()
     _open_standard_streams()
     signals.raise_on_ending()
     try:

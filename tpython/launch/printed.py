@@ -5,7 +5,7 @@ from __future__ import annotations
 from topology.machine import Machine
 from tpython import text
 from tpython.command import build, shell
-from tpython.launch import code, demand, examine, placement, scripts
+from tpython.launch import demand, examine, placement, surroundings
 from tpython.launch.resolve import Launch
 from tpython.sharing.admission import Demand
 from tpython.sharing.broker import Broker, Grant, offer
@@ -25,6 +25,7 @@ def render(launch: Launch, here: str) -> str:
     )
     program = torch(program)
     if request.taskset_debug:
+        from tpython.launch import code, scripts
         from tpython.workspace import freeze, git
 
         commit = git.head(freeze.find_root(context.cwd, program.script)[0])()
@@ -34,10 +35,12 @@ def render(launch: Launch, here: str) -> str:
         return scripts.render(request, program, context, placed, commit)
     if program.probes:
         text.say("this line lacks what --write_metas would add; --taskset_debug asks the script.")
-    where, port = build.Code(context.cwd), scripts.free_port(program)
+    where, port = build.Code(context.cwd), surroundings.free_port(program)
     plan = build.build(request, program, placed, where, context.env, logged=False, port=port)
     return (
-        shell.one_line(plan._replace(env={**scripts.activated(request, context), **plan.env}), here)
+        shell.one_line(
+            plan._replace(env={**surroundings.activated(request, context), **plan.env}), here
+        )
         + "\n"
     )
 

@@ -4,28 +4,16 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
 
-from tpython import environment, paths, store
+from tpython import paths, store
 from tpython.command import build, script, shell
 from tpython.command.program import Program
 from tpython.jobs.records import Job
 from tpython.jobs.submissions import Context
-from tpython.launch import code
+from tpython.launch import code, surroundings
 from tpython.plan import Placement
 from tpython.request import Request
 from tpython.workspace.layout import Workspace
-
-
-def free_port(program: Program) -> int:
-    """Only torch before 1.9 cannot find its own."""
-    if not program.old_torch:
-        return 0
-    import socket
-
-    with socket.socket() as probe:
-        probe.bind(("", 0))
-        return int(probe.getsockname()[1])
 
 
 def freezing(
@@ -43,14 +31,6 @@ def freezing(
     return Workspace(script.WORKSPACE, source.root), lines
 
 
-def activated(request: Request, context: Context) -> Mapping[str, str]:
-    """What --shell and --conda_env changed, less any secrets."""
-    if not (request.shell or request.conda_env):
-        return {}
-    plain, _ = environment.split_secrets(context.env)
-    return {name: value for name, value in plain.items() if os.environ.get(name) != value}
-
-
 def render(
     request: Request, program: Program, context: Context, placement: Placement, commit: str
 ) -> str:
@@ -58,12 +38,14 @@ def render(
     where, _ = code.locate(
         request, program, context, stand_in and stand_in._replace(commit=commit), late=False
     )
-    plan = build.build(request, program, placement, where, context.env, port=free_port(program))
+    plan = build.build(
+        request, program, placement, where, context.env, port=surroundings.free_port(program)
+    )
     log = request.log_file or (program.experiment and f"{program.experiment}/log.txt")
     if request.log_file:
         before.append(f"mkdir -p {shell.quote(os.path.dirname(log))} || exit 125")
     return script.render(
-        plan._replace(env={**activated(request, context), **plan.env}),
+        plan._replace(env={**surroundings.activated(request, context), **plan.env}),
         request.shell or "bash",
         title=f"{shell.quote(request.label)}, as tpython runs it. This script reserves no GPU.",
         before=before,

@@ -14,7 +14,7 @@ from tpython.command import build, interpreter, ranks
 from tpython.errors import TpythonError
 from tpython.jobs.records import Job
 from tpython.jobs.submissions import Context, Submission
-from tpython.launch import code, demand, placement, scripts
+from tpython.launch import code, demand, placement, surroundings
 from tpython.plan import Placement, Plan
 from tpython.sharing.broker import Grant
 from tpython.workspace import layout, links
@@ -69,7 +69,7 @@ def get_ready(start: Start, job: Job, workspace: Workspace | None) -> Ready:
         links.add(workspace, layout.read_manifest(workspace.folder).files, with_code=False)
     where, changed = code.locate(request, program, context, workspace, late=start.late)
     plan = build.build(
-        request, program, placed, where, context.env, port=scripts.free_port(program)
+        request, program, placed, where, context.env, port=surroundings.free_port(program)
     )
     cpus = cpulist.render(placed.share.cpus) if placed.share and placed.pinned else ""
     job = job._replace(cpus=cpus, argv=plan.argv, changed_configs=tuple(changed))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tpython import paths
 from tpython.command import build, shell
-from tpython.launch import code, examine, scripts
+from tpython.launch import code, examine, scripts, surroundings
 from tpython.launch.resolve import Launch
 from tpython.slurm import allocation, batches, script
 
@@ -20,7 +20,7 @@ def render(launch: Launch, after: Sequence[int], here: str) -> str:
         + batches.dependencies(after, [])
         + ["--hold"] * request.hold
     )
-    activated = scripts.activated(request, context)
+    activated = surroundings.activated(request, context)
     if request.basic:
         plan = script.plan_for(request, program, context, build.Code(context.cwd), logged=False)
         return (

@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 
 _RSYNC = ("rsync", "--times", "--perms", "--copy-links", "--inplace", "--whole-file", "--from0")
@@ -20,7 +21,7 @@ def start(source: str, target: str, files: Sequence[str]) -> Callable[[], None]:
     running = [(part, _rsync(source, target, part)) for part in parts]
 
     def finish() -> None:
-        failed = [part for part, rsync in running if not rsync or rsync.wait()]
+        failed = [part for part, rsync in running if not _succeeds(rsync, source, target, part)]
         # rsync has one exit code for a vanished file and a full disk. A plain copy tells which.
         for part in failed:
             for name in part:
@@ -43,6 +44,30 @@ def _rsync(source: str, target: str, files: Sequence[str]) -> subprocess.Popen[b
             )
         except OSError:
             return None
+
+
+def _succeeds(
+    rsync: subprocess.Popen[bytes] | None, source: str, target: str, files: Sequence[str]
+) -> bool:
+    """rsync sleeps for 40 ms before it exits, so the files are asked instead."""
+    if not rsync:
+        return False
+    for name in reversed(files):
+        while not _has_arrived(f"{source}/{name}", f"{target}/{name}"):
+            if rsync.poll() is not None:
+                return not rsync.returncode
+            time.sleep(0.002)
+    return True
+
+
+def _has_arrived(source: str, target: str) -> bool:
+    """rsync sets a file's time and mode after its content."""
+    try:
+        copy, original = os.stat(target), os.stat(source)
+    except OSError:
+        return False
+    same = (copy.st_size, copy.st_mode) == (original.st_size, original.st_mode)
+    return same and copy.st_mtime_ns == original.st_mtime_ns
 
 
 def _plain_copy(source: str, target: str) -> None:
