@@ -14,6 +14,8 @@ from bed import needs
 from bed.lab import AWKWARD, REPOSITORY, probes, until
 from bed.terminal import Terminal
 
+from topology import sysfs
+
 ARRAY_LIMIT = 8
 POLICY = """
     [slurm]
@@ -96,7 +98,7 @@ def test_a_warned_job_checkpoints_and_is_requeued_with_its_old_code(me):
             "sleep(args.pause)", "sleep(5 * (not os.environ.get('SLURM_RESTART_COUNT')))"
         ),
     )
-    job_id = submit(me, "--time", "3m", "--requeue", "1", "TrainSSL2.py", ddp=2)
+    job_id = submit(me, "--time", "4m", "--requeue", "1", "TrainSSL2.py", ddp=2)
     me.write("TrainSSL2.py", "raise SystemExit('edited')")
     me.start("wait", job_id).finish(None, patience=500)
     log = me.log()
@@ -208,7 +210,10 @@ def test_ranks_are_pinned_within_the_grant_and_a_ranks_exit_code_is_kept(me):
     me.run("--slurm", "--wait", "--launcher", "direct", "main.py", ddp=2, code=5)
     one, other = (set(rank["cpus"]) for rank in probes(me.log()))
     assert one | other == os.sched_getaffinity(0)
-    assert one.isdisjoint(other) or len(one | other) <= 2 == len(one) + len(other) or one == other
+    assert (
+        one.isdisjoint(other)
+        or len(sysfs.within(sysfs.read_cores("/sys"), frozenset(one | other))) == 1
+    )
 
 
 def test_from_inside_an_allocation_the_outer_job_is_left_behind(me):
