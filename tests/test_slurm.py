@@ -196,6 +196,7 @@ def test_the_printed_forms_run(me):
     (me.home / "job.sh").write_bytes(os.fsencode(me.run("--taskset_debug", *words).stdout))
     assert me.jobs() == []
     me.spawn("sbatch", "--wait", me.home / "job.sh").finish()
+    assert me.workspaces() == []
     (script,) = probes(next(me.project.glob("slurm-*.out")).read_text())
     for found in (line, script):
         assert (found["args"], found["gpus"], found["env"]["SLURM_JOB_NAME"]) == (

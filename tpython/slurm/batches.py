@@ -110,7 +110,7 @@ def _write_script(
     if flag := draft.submission.completed_flag:
         limit = ["timeout", f"{context.settings.probe_time:g}"]
         completed = limit + metadata.side_command(request, program, request.ngpus or 0, [flag])
-    lines = script.body(request, plan, [], [], script.Tracked(job.id, drifted, completed))
+    lines = script.body(request, plan, [], script.Tracked(job.id, drifted, completed))
     content = "\n".join(script.header(options, request.sbatch) + lines)
     store.write_bytes(f"{job.folder}/run.sh", os.fsencode(content), mode=0o700)
     if request.taskset_scripts_dir:

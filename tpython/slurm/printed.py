@@ -42,6 +42,10 @@ def render(launch: Launch, after: Sequence[int], here: str) -> str:
         else f"{batches.literal(context.cwd)}/slurm-%j.out"
     )
     options += script.batch_options(request, request.log_file or default)
-    finish = [f'{shell.join(paths.step("finish"))} "$workspace"'] if stand_in else []
-    lines = script.body(request, plan._replace(env={**activated, **plan.env}), before, finish, None)
+    if stand_in:  # On every way out, since a requeued script freezes the code anew.
+        before += [
+            f'finish() {{ {shell.join(paths.step("finish"))} "$workspace"; }}',
+            "trap finish EXIT",
+        ]
+    lines = script.body(request, plan._replace(env={**activated, **plan.env}), before, None)
     return "\n".join(script.header(options, request.sbatch) + lines)

@@ -128,7 +128,6 @@ def body(
     request: Request,
     plan: Plan,
     before: Sequence[str],
-    after: Sequence[str],
     tracked: Tracked | None,
 ) -> list[str]:
     lines = ["", *before, _RUN.rstrip("\n")]
@@ -167,7 +166,7 @@ def body(
         )
     if request.requeue:
         lines.append(_REQUEUE.format(most=request.requeue).rstrip("\n"))
-    return [*lines, *after, "finish" if tracked else 'exit "$code"', ""]
+    return [*lines, "finish" if tracked else 'exit "$code"', ""]
 
 
 def _run_lines(plan: Plan, tracked: Tracked | None) -> list[str]:
