@@ -123,3 +123,12 @@ def test_inside_a_slurm_job_a_launch_is_refused_or_keeps_what_was_granted(me):
 def test_help_leads_with_examples(me):
     assert "tpython train.py" in me.run().stdout.split("usage:")[0]
     assert "--max_parallel" in me.run("sweep", "--help").stdout
+
+
+def test_from_a_deleted_directory_verbs_work_and_a_launch_is_refused(me):
+    def from_nowhere(command):
+        return me.spawn("sh", "-c", f"mkdir gone; cd gone; rmdir ../gone; tpython {command}")
+
+    assert "free" in from_nowhere("status").finish().stdout
+    for command in ("probe.py", "exec true"):
+        assert "has been deleted" in from_nowhere(command).finish(125).stderr

@@ -16,17 +16,19 @@ def main() -> None:
 def _shield_imports() -> None:
     """Search the user's folders last, so that their json.py or git.py is never taken for ours."""
     package = os.path.dirname(os.path.realpath(__file__))
-    theirs = {os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(":")}
-    theirs.add(os.path.abspath(""))
-    entries = [entry for entry in sys.path if os.path.realpath(entry) != package]
-    first = [entry for entry in entries if os.path.abspath(entry) not in theirs]
+    theirs = {*map(_absolute, os.environ.get("PYTHONPATH", "").split(":")), _absolute("")}
+    entries = [entry for entry in sys.path if _absolute(entry) != package]
+    first = [entry for entry in entries if _absolute(entry) not in theirs]
     first.append(os.path.dirname(package))
     sys.path[:] = first + [entry for entry in entries if entry not in first]
 
 
-if __name__ == "__main__":
+def _absolute(path: str) -> str:
     try:
-        os.getcwd()
-    except FileNotFoundError:
-        os.chdir("/")
+        return os.path.realpath(path)
+    except FileNotFoundError:  # The current directory has been deleted.
+        return path
+
+
+if __name__ == "__main__":
     main()

@@ -18,7 +18,7 @@ def run(words: list[str]) -> int:
     job = common.one_job("diff", split_verb(words, FLAGS)[1])
     submission = submissions.read(job.submission)
     digest = history.saved_code(
-        submission, f"job {job.id}", f"`tpython show {job.id}` gives its commit."
+        submission, f"job {job.id}", f"`tpython show {job.id}` has what is known."
     )
     root = submission.workspace.root if submission.workspace else ""
     changes: dict[str, tuple[bytes | None, bytes | None]] = dict(history.differences(digest, root))

@@ -35,6 +35,7 @@ VERBS = {
     "doctor": ("", "check this machine"),
 }
 _TAKE_RANKS = ("exec", "sweep", "rerun")
+_NEED_THE_DIRECTORY = ("exec", "sweep", "shell")  # The others work from one that was deleted.
 
 
 def route(program: str, words: list[str]) -> NoReturn:
@@ -71,6 +72,11 @@ def _run(program: str, words: list[str]) -> int:
             return int(import_module("tpython.cli.launch").run(words, ddp))
         if ddp and verb not in _TAKE_RANKS:
             raise usage(f"{verb} takes no ranks.", f"Use: tpython {verb}")
+        if verb not in _NEED_THE_DIRECTORY:
+            try:
+                os.getcwd()
+            except FileNotFoundError:
+                os.chdir("/")
         module = import_module(f"tpython.cli.{verb.lstrip('_')}")
         return int(module.run([*(["--ddp", ranks] if ddp else []), *words[1:]]))
     except HelpWantedError:
