@@ -134,8 +134,7 @@ def _programs(todo: Sequence[Launch], saved: bool) -> tuple[list[Program], int]:
     for request, context, _ in todo:
         key = request.shape
         if key not in known:
-            program = examine.examine(request, context, saved=saved)
-            known[key] = examine.ask_about_torch(request, program, context)(program)
+            known[key] = examine.with_torch(request, context, saved=saved)
             if not request.slurm:
                 machine = demand.machine_for(request, context)
                 gpus |= bool(demand.demand_of(request, context, machine).count)

@@ -111,6 +111,12 @@ def _refuse_ambiguous_gpus(request: Request, found: Declared) -> None:
     )
 
 
+def with_torch(request: Request, context: Context, *, saved: bool = False) -> Program:
+    """`examine`, for a caller that has nothing to do while the job's Python is asked."""
+    program = examine(request, context, saved=saved)
+    return ask_about_torch(request, program, context)(program)
+
+
 def ask_about_torch(
     request: Request, program: Program, context: Context
 ) -> Callable[[Program], Program]:

@@ -120,14 +120,11 @@ def _wait(start: Start, wanted: Demand) -> Start:
             )
             start = start._replace(grant=grant)
     except BaseException as error:
+        state, reason = "killed", "stopped while waiting"
+        if isinstance(error, TpythonError):
+            state, reason = "skipped", error.cause.rstrip(".")
         with submit.uninterrupted():
-            skipped = isinstance(error, TpythonError)
-            reason = (
-                error.cause.rstrip(".")
-                if isinstance(error, TpythonError)
-                else "stopped while waiting"
-            )
-            ending.conclude(job._replace(state="skipped" if skipped else "killed", reason=reason))
+            ending.conclude(job._replace(state=state, reason=reason))
         raise
     return start._replace(late=True)
 

@@ -37,12 +37,7 @@ def render(launch: Launch, here: str) -> str:
         text.say("this line lacks what --write_metas would add; --taskset_debug asks the script.")
     where, port = build.Code(context.cwd), surroundings.free_port(program)
     plan = build.build(request, program, placed, where, context.env, logged=False, port=port)
-    return (
-        shell.one_line(
-            plan._replace(env={**surroundings.activated(request, context), **plan.env}), here
-        )
-        + "\n"
-    )
+    return shell.one_line(surroundings.activated(plan, request, context), here) + "\n"
 
 
 def _would_get(launch: Launch, machine: Machine, wanted: Demand) -> tuple[Grant, bool]:

@@ -45,7 +45,7 @@ def render(
     if request.log_file:
         before.append(f"mkdir -p {shell.quote(os.path.dirname(log))} || exit 125")
     return script.render(
-        plan._replace(env={**surroundings.activated(request, context), **plan.env}),
+        surroundings.activated(plan, request, context),
         request.shell or "bash",
         title=f"{shell.quote(request.label)}, as tpython runs it. This script reserves no GPU.",
         before=before,

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
 
 from tpython import environment
 from tpython.command.program import Program
 from tpython.jobs.submissions import Context
+from tpython.plan import Plan
 from tpython.request import Request
 
 
@@ -22,9 +22,10 @@ def free_port(program: Program) -> int:
         return int(probe.getsockname()[1])
 
 
-def activated(request: Request, context: Context) -> Mapping[str, str]:
-    """What --shell and --conda_env changed, less any secrets."""
+def activated(plan: Plan, request: Request, context: Context) -> Plan:
+    """The plan for printing: it also sets what --shell and --conda_env changed, less secrets."""
     if not (request.shell or request.conda_env):
-        return {}
+        return plan
     plain, _ = environment.split_secrets(context.env)
-    return {name: value for name, value in plain.items() if os.environ.get(name) != value}
+    changed = {name: value for name, value in plain.items() if os.environ.get(name) != value}
+    return plan._replace(env=changed | plan.env)

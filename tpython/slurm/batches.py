@@ -75,17 +75,13 @@ def prepare(
         request = allocated[key]._replace(**own)  # type: ignore[arg-type]
         options = allocation.options(request, submission.sweep or job.name)
         output = job.log if request.log_file else literal(job.log)
-        argv = _write_script(
-            draft,
-            job._replace(request=request),
-            spaces[job.id],
-            options + script.batch_options(request, output),
-        )
-        groups.setdefault(tuple(options), []).append(job._replace(argv=argv))
+        alone = options + script.batch_options(request, output)
+        argv = _write_script(draft, job._replace(request=request), spaces[job.id], alone)
+        job = job._replace(argv=argv)
         if not submission.sweep:
             os.makedirs(os.path.dirname(job.log), exist_ok=True)
-            options += script.batch_options(request, output)
-            return [Batch([job._replace(argv=argv)], options, f"{job.folder}/run.sh")]
+            return [Batch([job], alone, f"{job.folder}/run.sh")]
+        groups.setdefault(tuple(options), []).append(job)
     limit = max(1, client.array_limit(env))
     chunks = [
         (key, jobs[at : at + limit])

@@ -13,19 +13,17 @@ from tpython.slurm import allocation, batches, script
 
 def render(launch: Launch, after: Sequence[int], here: str) -> str:
     request, context = batches.allocate(*launch), launch.context
-    program = examine.examine(request, context)
-    program = examine.ask_about_torch(request, program, context)(program)
+    program = examine.with_torch(request, context)
     options = (
         allocation.options(request, request.label)
         + batches.dependencies(after, [])
         + ["--hold"] * request.hold
     )
-    activated = surroundings.activated(request, context)
     if request.basic:
         plan = script.plan_for(request, program, context, build.Code(context.cwd), logged=False)
         return (
             script.srun_line(
-                plan._replace(env={**activated, **plan.env}),
+                surroundings.activated(plan, request, context),
                 [*options, *batches.free_options(request)],
                 here,
             )
@@ -47,5 +45,5 @@ def render(launch: Launch, after: Sequence[int], here: str) -> str:
             f'finish() {{ {shell.join(paths.step("finish"))} "$workspace"; }}',
             "trap finish EXIT",
         ]
-    lines = script.body(request, plan._replace(env={**activated, **plan.env}), before, None)
+    lines = script.body(request, surroundings.activated(plan, request, context), before, None)
     return "\n".join(script.header(options, request.sbatch) + lines)

@@ -30,8 +30,7 @@ def launch_one(launch: Launch, after: Sequence[int], saved: Workspace | None = N
     request, context, site = launch
     count = allocation.gpu_count(request)
     client.find("sbatch", context.env)
-    program = examine.examine(request, context, saved=bool(saved))
-    program = examine.ask_about_torch(request, program, context)(program)
+    program = examine.with_torch(request, context, saved=bool(saved))
     program = code.probed(request, program, context, (), count)
     with drafts.drafting(context, paths.CLUSTER) as draft:
         draft.add(records.new_ids(1), [(request, program)], saved=saved, after=after)
