@@ -7,6 +7,8 @@ import sys
 
 def main() -> None:
     gc.set_threshold(50_000)  # Imports make no garbage, so collecting during them is time lost.
+    if hook := sys.modules.get("_tpython.hook"):  # A job is calling us.
+        hook.switch_off()
     _shield_imports()
     from tpython.cli.router import route
 

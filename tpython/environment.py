@@ -13,7 +13,8 @@ JOB_ID = "TPYTHON_JOB_ID"
 RUN_TAG = "TPYTHON_RUN"
 # The names of the variables that tpython set for the job and the user did not.
 SET_FOR_JOB = "TPYTHON_SET"
-HOOK_FOLDER = "tpython-hook"
+# The hook has these too, since it imports nothing of tpython's.
+HOOK_FOLDER, HOOK_VARIABLE, SHIMS_FOLDER = "tpython-hook", "TPYTHON_HOOK", "tpython-shims"
 
 
 def is_secret(name: str, value: str) -> bool:
@@ -46,4 +47,9 @@ def of_caller() -> Env:
         entries = env.pop("PYTHONPATH").split(":")
         if kept := [entry for entry in entries if os.path.basename(entry) != HOOK_FOLDER]:
             env["PYTHONPATH"] = ":".join(kept)
+    if SHIMS_FOLDER in env.get("PATH", ""):
+        env["PATH"] = ":".join(
+            entry for entry in env["PATH"].split(":") if SHIMS_FOLDER not in entry
+        )
+    env.pop(HOOK_VARIABLE, None)
     return env

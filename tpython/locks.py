@@ -33,9 +33,9 @@ def release(fd: int) -> None:
     os.close(fd)
 
 
-def is_held(fd: int) -> bool:
+def is_held(fd: int, byte: int = 0) -> bool:
     """Whether someone holds the write lock. A read lock, which any reader can take, is not it."""
-    reply = fcntl.fcntl(fd, _GET, _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, 0, 1, 0))
+    reply = fcntl.fcntl(fd, _GET, _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, byte, 1, 0))
     return bool(_FLOCK.unpack(reply)[0] != fcntl.F_UNLCK)
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from tpython.errors import TpythonError
 
-VERSION = 1
+VERSION = 1  # Of each format that names no other.
 
 Json = dict[str, Any]
 _Value = TypeVar("_Value", bound=NamedTuple)
@@ -49,21 +49,21 @@ def sync_folder(folder: str) -> None:
         os.close(fd)
 
 
-def write(path: str, data: Json, *, durable: bool = False) -> None:
-    write_bytes(path, json.dumps({"version": VERSION, **data}).encode() + b"\n", durable=durable)
+def write(path: str, data: Json, *, durable: bool = False, version: int = VERSION) -> None:
+    write_bytes(path, json.dumps({"version": version, **data}).encode() + b"\n", durable=durable)
 
 
-def read(path: str) -> Json:
-    """Raises FileNotFoundError or UnreadableError."""
+def read(path: str, newest: int = VERSION) -> Json:
+    """Read a file of any version up to `newest`. Raises FileNotFoundError or UnreadableError."""
     with open(path, "rb", buffering=0) as file:
-        return parse(file.readall(), path)
+        return parse(file.readall(), path, newest)
 
 
-def parse(content: bytes, path: str) -> Json:
+def parse(content: bytes, path: str, newest: int) -> Json:
     try:
         data = json.loads(content)
         version = data.pop("version")
-        newer = version > VERSION
+        newer = version > newest
     except (ValueError, KeyError, TypeError, AttributeError):
         raise damaged(path) from None
     if newer:

@@ -9,7 +9,7 @@ from tpython import text
 from tpython.cli import common
 from tpython.command.split import split_verb
 from tpython.jobs import history, submissions
-from tpython.workspace import archive, choose
+from tpython.workspace import choose
 
 FLAGS = common.table_of()
 
@@ -17,12 +17,12 @@ FLAGS = common.table_of()
 def run(words: list[str]) -> int:
     job = common.one_job("diff", split_verb(words, FLAGS)[1])
     submission = submissions.read(job.submission)
-    digest = history.saved_code(
+    saved = history.saved_code(
         submission, f"job {job.id}", f"`tpython show {job.id}` has what is known."
     )
     root = submission.workspace.root if submission.workspace else ""
-    changes: dict[str, tuple[bytes | None, bytes | None]] = dict(history.differences(digest, root))
-    for name in set(choose.choose(root, choose.Rules()).files).difference(archive.read(digest)):
+    changes: dict[str, tuple[bytes | None, bytes | None]] = dict(history.differences(saved, root))
+    for name in set(choose.choose(root, choose.Rules()).files).difference(saved):
         if name.endswith(".py"):
             with open(f"{root}/{name}", "rb") as file:
                 changes[name] = (None, file.read())

@@ -100,7 +100,10 @@ def _shared() -> Finding:
 
 
 def _disks(chosen: Settings) -> Iterator[Finding]:
-    for about, folder in (("records", paths.home()), ("workspaces", layout.parent_folder(chosen))):
+    for about, folder in (
+        ("records", paths.home()),
+        ("workspaces", layout.folder_for_copies(chosen)),
+    ):
         try:
             free = shutil.disk_usage(paths.private(folder)).free
             with locks.holding(probe := f"{folder}/.doctor"):

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import os
 import time
+from contextlib import suppress
 
 from tpython import environment, store, units
 from tpython.cli import common
 from tpython.cli.jobs import as_json
 from tpython.command import shell
 from tpython.command.split import split_verb
-from tpython.jobs import queue, submissions
+from tpython.jobs import code, queue, submissions
 from tpython.jobs.records import Job
 from tpython.text import printable
+from tpython.workspace import hook_folder
 
 FLAGS = common.table_of(common.JSON)
 _TIMES = ("submitted", "started", "ended")
@@ -35,8 +37,12 @@ def _details(job: Job) -> store.Json:
     submission = submissions.read(job.submission)
     workspace, request = submission.workspace, job.request
 
-    def if_there(path: str) -> str | None:
-        return path if os.path.exists(path) else None
+    edits = f"{submission.folder}/edits.diff"
+    with suppress(OSError):
+        code.record_edits(submission)
+    with suppress(OSError):
+        if workspace and workspace.in_place and not job.finished:
+            hook_folder.export_code(workspace)
 
     return as_json(job, queue.reasons()) | {
         "sweep": submission.sweep or None,
@@ -54,9 +60,9 @@ def _details(job: Job) -> store.Json:
         "experiment": job.program.experiment or None,
         "commit": (workspace and workspace.commit) or None,
         "dirty": bool(workspace and workspace.commit and workspace.dirty),
-        "edits": if_there(f"{submission.folder}/edits.diff"),
+        "edits": edits if os.path.exists(edits) and os.path.getsize(edits) else None,
         "changed_configs": job.changed_configs,
-        "workspace": workspace and if_there(workspace.code),
+        "workspace": workspace.code if workspace and os.path.exists(workspace.code) else None,
         "folder": job.folder,
         "env": environment.split_secrets(submission.context.env)[0],
     }

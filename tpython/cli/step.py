@@ -8,9 +8,14 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from tpython import paths, store, text
+from tpython import environment, paths, store, text
 from tpython.errors import CANNOT_START, usage
+
+if TYPE_CHECKING:
+    from tpython.workspace.job_files import JobFiles
+    from tpython.workspace.layout import Workspace
 
 
 def run(words: list[str]) -> int:
@@ -20,25 +25,49 @@ def run(words: list[str]) -> int:
 
 
 def _freeze(source: str, at_the_end: str, shell: str) -> None:
+    """Make a private copy of the project for a script, and print its folder."""
+    print(_workspace(source, at_the_end, shell, in_place=False).folder)
+
+
+def _snapshot(source: str, at_the_end: str, programs: str, shell: str) -> None:
+    """Freeze the code for a script that runs in the project, and print its workspace."""
+    workspace = _workspace(source, at_the_end, shell, in_place=True)
+    _files_of(workspace).begin(runs_programs=programs != "python")
+    print(workspace.folder)
+
+
+def _workspace(source: str, at_the_end: str, shell: str, *, in_place: bool) -> Workspace:
     from tpython import settings
+    from tpython.jobs import code
     from tpython.jobs.tidy import OWNER_FILE
     from tpython.process import tree
     from tpython.workspace import freeze
 
     chosen = settings.load(os.getcwd()).settings
-    wanted = store.unpack(freeze.Source, json.loads(source))
-    workspace = freeze.freeze(wanted, chosen, paths.token(), keep=at_the_end == "keep", quiet=False)
+    use = freeze.Use(paths.token(), environment.of_caller(), in_place, at_the_end == "keep")
+    workspace = freeze.freeze(store.unpack(freeze.Source, json.loads(source)), chosen, use)
     owner = f"{paths.hostname()} {shell} {tree.birth(int(shell))}\n"
     store.write_bytes(f"{workspace.folder}/{OWNER_FILE}", owner.encode())
-    print(workspace.folder)
+    code.prune(chosen.saved_code_cap)
+    return workspace
+
+
+def _files_of(workspace: Workspace) -> JobFiles:
+    from tpython.workspace.job_files import JobFiles
+
+    job = os.environ.get(environment.JOB_ID) or os.path.basename(workspace.folder)
+    return JobFiles(workspace, job)
 
 
 def _finish(folder: str) -> int:
-    from tpython.workspace import layout, outputs
+    from tpython.workspace import closing
 
-    report = outputs.close(
-        folder, os.path.basename(folder), keep=layout.read_manifest(folder).workspace.keep
-    )
+    workspace = closing.read(folder)
+    if workspace.in_place:
+        _files_of(workspace).end(text.say, with_python=False)
+        if workspace.kept_code:
+            text.say(f"the job's code is kept in {workspace.kept_code}.")
+    report = closing.close(folder, os.path.basename(folder), keep_copy=workspace.keep)
     for note in report.notes:
         text.say(note)
     return 0 if report.complete else CANNOT_START
@@ -99,5 +128,16 @@ def _complete(*words: str) -> None:
 
 _STEPS: dict[str, Callable[..., int | None]] = {
     step.__name__[1:]: step
-    for step in (_freeze, _finish, _reap, _dispatch, _notify, _starting, _ended, _share, _complete)
+    for step in (
+        _freeze,
+        _snapshot,
+        _finish,
+        _reap,
+        _dispatch,
+        _notify,
+        _starting,
+        _ended,
+        _share,
+        _complete,
+    )
 }

@@ -20,6 +20,9 @@ class Code(NamedTuple):
     hook: str = ""
     commit: str = ""
     configs: Mapping[int, str] = {}
+    env: Mapping[str, str] = {}  # What else the hook needs.
+    runner: tuple[str, ...] = ()  # Stands before a program that the hook cannot enter.
+    shell_lines: tuple[str, ...] = ()  # The commands of `each`, with the runner before scripts.
 
 
 def build(
@@ -34,8 +37,9 @@ def build(
     pin: str | None = None,
 ) -> Plan:
     """`caller` is the user's environment. `pin` replaces the shell text that pins each rank."""
+    request = request._replace(args=code.shell_lines or request.args)
     args, changes = arguments.rewrite(request, program, placement.gpu_count, code.configs)
-    argv = plain_command(request, program, code.script, args)
+    argv = [*code.runner, *plain_command(request, program, code.script, args)]
     env: dict[str, str] = {}
     if placement.granted is None:
         env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, placement.gpus))
@@ -56,6 +60,7 @@ def build(
         env["PYTHONUNBUFFERED"] = "1"  # Into a pipe, Python would hold prints back from the log.
     if code.hook:
         env["PYTHONPATH"] = ":".join(filter(None, [code.hook, caller.get("PYTHONPATH")]))
+    env |= code.env
     if code.commit and "WANDB_GIT_COMMIT" not in caller:
         env["WANDB_GIT_COMMIT"] = code.commit
     return Plan(tuple(argv), env, code.cwd, bool(request.ddp), tuple(changes))

@@ -47,7 +47,7 @@ def render(
     lines = [f"#!/usr/bin/env {dialect}", f"# {title}", "set -o pipefail", "", *before]
     if finish:
         lines += [
-            "# Bring back what the job wrote into the copy, however it ends.",
+            "# Clear up the workspace, however the job ends.",
             *finish_lines(finish),
             "trap : HUP INT TERM",
         ]

@@ -11,10 +11,11 @@ from collections.abc import Sequence
 
 from tpython import store, text
 from tpython.command import shell
+from tpython.jobs import code as saved_code
 from tpython.jobs import notify, submissions
 from tpython.jobs.ledger import Ledger
 from tpython.jobs.records import Job
-from tpython.workspace import archive, provenance
+from tpython.workspace import provenance
 from tpython.workspace.restore import VERSION_HEADER
 
 
@@ -43,9 +44,10 @@ def write(book: Ledger, kind: str, jobs: Sequence[Job]) -> str:
 
 
 def _code(token: str) -> dict[str, bytes]:
-    workspace = submissions.read(token).workspace
+    submission = submissions.read(token)
+    workspace = submission.workspace
     try:
-        code = archive.read(submissions.code_digest(token))
+        code = saved_code.read(submission)
     except FileNotFoundError:
         return {}
     shown = set(code) - provenance.ignored(workspace.root, code) if workspace else set()

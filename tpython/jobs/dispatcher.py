@@ -36,7 +36,16 @@ _submission = lru_cache(maxsize=8)(submissions.read)
 
 def serve() -> None:
     # All that a keeper may need, since tpython may be upgraded while the queue runs.
-    for module in ("workspace.freeze", "workspace.restore", "launch.prelude", "jobs.notify"):
+    for module in (
+        "workspace.freeze",
+        "workspace.restore",
+        "workspace.copying",
+        "workspace.copy_mode.making",
+        "workspace.copy_mode.outputs",
+        "workspace.copy_mode.arguments",
+        "launch.prelude",
+        "jobs.notify",
+    ):
         import_module(f"tpython.{module}")
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     with suppress(OSError):
@@ -47,6 +56,7 @@ def serve() -> None:
             if queue.has_dispatcher():
                 return
             time.sleep(0.02)
+        locks.take(lock, byte=queue.READS_VERSION_2)
         os.ftruncate(lock, 0)
         os.write(lock, b"%d\n" % os.getpid())
         Dispatcher(lock).run()

@@ -9,11 +9,13 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from tpython import locks, paths, store, text, units
+from tpython.errors import TpythonError
 from tpython.jobs import queue, records, submissions
 from tpython.jobs.records import Job
 from tpython.jobs.submissions import Submission
 from tpython.process import tree
-from tpython.workspace import outputs
+from tpython.workspace import closing
+from tpython.workspace.layout import Workspace
 
 Say = Callable[[str], None]
 _STATES = ("succeeded", "failed", "killed", "lost", "skipped")
@@ -51,6 +53,8 @@ def conclude(job: Job, say: Say | None = None, submission: Submission | None = N
         submission = submission or submissions.read(job.submission)
     except store.UnreadableError:
         submission = None
+    if submission and job.started and (job.host == paths.CLUSTER or job.state == "lost"):
+        _report_files(job, submission, say)
     if submission and job.started and submission.size > 1:
         submissions.mark(submission, job.id, submissions.letter_of(job.state).lower())
         empty_workspace(submission, say, job.id)
@@ -70,11 +74,32 @@ def conclude(job: Job, say: Say | None = None, submission: Submission | None = N
     return job
 
 
+def _report_files(job: Job, submission: Submission, say: Say) -> None:
+    """Put the hook's notes in the log of a job that had no keeper to do so."""
+    from tpython.workspace.job_files import JobFiles
+
+    with suppress(OSError, TpythonError):
+        if (workspace := workspace_of(job, submission)) and workspace.in_place:
+            files = JobFiles(workspace, str(job.id))
+            files.reported.update(job.changed_configs)
+            files.end(say, with_python=False)
+
+
+def workspace_of(job: Job, submission: Submission) -> Workspace | None:
+    """The submission's, or the job's own if it is a point that resumed saved code."""
+    if not submission.workspace:
+        return None
+    own = f"{submission.workspace.folder}-{job.id}"
+    return closing.read(own) if os.path.isdir(own) else submission.workspace
+
+
 def empty_workspace(submission: Submission, say: Say, job_id: int) -> bool:
     """Bring outputs back, unless a job is running in the workspace. False if one is."""
     workspace = submission.workspace
-    if not workspace or not os.path.isdir(workspace.folder):
+    if not workspace or workspace.in_place or not os.path.isdir(workspace.folder):
         return True
+    from tpython.workspace.copy_mode import outputs
+
     if submission.host == paths.CLUSTER and "r" in submissions.tally(submission.token):
         return False  # Locks do not always reach from one node to another.
     with submissions.alone_with(submission.token, submissions.RUNNING) as alone:
@@ -89,8 +114,12 @@ def close(submission: Submission, say: Say) -> list[str]:
     if not (workspace := submission.workspace):
         return []
     with submissions.alone_with(submission.token, submissions.IN_USE) as alone:
-        label, keep = str(submission.first_id), workspace.keep or not alone
-        reports = [outputs.close(folder, label, keep=keep) for folder in workspaces_of(submission)]
+        reports = [
+            closing.close(
+                folder, str(submission.first_id), keep_copy=workspace.keep, in_use=not alone
+            )
+            for folder in workspaces_of(submission)
+        ]
     for report in reports:
         for note in report.notes:
             say(note)
@@ -111,6 +140,15 @@ def workspaces_of(submission: Submission) -> list[str]:
     beside = paths.names_in(parent) if submission.sweep else []
     own = (other for other in beside if other.startswith(f"{name}-") and "." not in other)
     return [f"{parent}/{other}" for other in (name, *own)]
+
+
+def kept_code_of(submission: Submission) -> list[str]:
+    """The folders that --remove_temp_dir 0 has left of jobs that ran in their project."""
+    if not (submission.workspace and submission.workspace.kept_code):
+        return []
+    parent = os.path.dirname(submission.workspace.kept_code)
+    names = (name for name in paths.names_in(parent) if name.startswith(submission.token))
+    return [f"{parent}/{name}" for name in names if name.endswith(".code")]
 
 
 def summary(letters: str) -> str:

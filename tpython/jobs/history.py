@@ -6,9 +6,9 @@ import os
 
 from tpython import environment, text
 from tpython.errors import TpythonError
-from tpython.jobs import submissions
+from tpython.jobs import code
 from tpython.jobs.submissions import Submission
-from tpython.workspace import archive, kinds
+from tpython.workspace import kinds
 from tpython.workspace.layout import Workspace
 
 
@@ -21,32 +21,37 @@ def environment_of(submission: Submission) -> environment.Env:
     return plain | secrets
 
 
-def saved_code(submission: Submission, what: str, fix: str) -> str:
-    """The digest of the submission's code."""
+def saved_code(submission: Submission, what: str, fix: str) -> dict[str, bytes]:
+    """The submission's files, by their path under the root."""
+    _check_kept(submission, what, fix)
+    try:
+        return code.read(submission)
+    except FileNotFoundError:
+        raise _no_longer_kept(what, fix) from None
+
+
+def _check_kept(submission: Submission, what: str, fix: str) -> None:
     if not submission.workspace:
         raise TpythonError(f"{what} ran without frozen code, so none was saved.", fix)
-    digest = submissions.code_digest(submission.token)
-    if not digest and os.path.isdir(submission.workspace.folder):
-        from tpython.jobs import code
+    if not os.path.exists(code.path_of(submission)):
+        raise _no_longer_kept(what, fix)
 
-        code.record(submission)  # The job has only just started, or its disk was full.
-        digest = submissions.code_digest(submission.token)
-    if not os.path.exists(archive.path_of(digest)):
-        raise TpythonError(f"the code of {what} is no longer kept (see saved_code_cap).", fix)
-    return digest
+
+def _no_longer_kept(what: str, fix: str) -> TpythonError:
+    return TpythonError(f"the code of {what} is no longer kept (see saved_code_cap).", fix)
 
 
 def to_restore(submission: Submission, what: str) -> Workspace:
-    """The submission's workspace, as one to make again from its archive."""
-    digest = saved_code(submission, what, "Add --fresh_code to run today's code.")
+    """The submission's workspace, as one to make again from its saved code."""
+    _check_kept(submission, what, "Add --fresh_code to run today's code.")
     assert submission.workspace
-    return submission.workspace._replace(restored=archive.path_of(digest))
+    return submission.workspace._replace(restored=code.path_of(submission))
 
 
-def differences(digest: str, root: str) -> dict[str, tuple[bytes, bytes | None]]:
+def differences(saved: dict[str, bytes], root: str) -> dict[str, tuple[bytes, bytes | None]]:
     """Each saved file that is not today's: its content then, and now if it is still there."""
     found: dict[str, tuple[bytes, bytes | None]] = {}
-    for name, then in archive.read(digest).items():
+    for name, then in saved.items():
         try:
             with open(f"{root}/{name}", "rb") as file:
                 if (now := file.read()) != then:
@@ -58,12 +63,10 @@ def differences(digest: str, root: str) -> dict[str, tuple[bytes, bytes | None]]
 
 def changed_code(submission: Submission) -> list[str]:
     """JSON is left out: a sweep's own results would count."""
-    digest = submissions.code_digest(submission.token)
-    if not (submission.workspace and os.path.exists(archive.path_of(digest))):
+    try:
+        saved = code.read(submission)
+    except FileNotFoundError:
         return []
     endings = (kinds.CODE | kinds.CONFIG) - {"json"}
-    return [
-        name
-        for name in differences(digest, submission.workspace.root)
-        if kinds.suffix(name) in endings
-    ]
+    root = submission.workspace.root if submission.workspace else ""
+    return [name for name in differences(saved, root) if kinds.suffix(name) in endings]

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import os
+import signal
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from tpython import environment, locks, paths, store
 from tpython.process import tree
+
+# A dispatcher holds byte 0 of its lock file, and this one too if it can read version 2 submissions.
+READS_VERSION_2 = 1
 
 
 def folder() -> str:
@@ -31,6 +35,7 @@ def announce(job_ids: Iterable[int]) -> None:
     """These jobs need a dispatcher."""
     paths.private(folder())
     _append(job_ids, os.O_CREAT)
+    _end_outdated_dispatcher()
     revive()
 
 
@@ -59,6 +64,18 @@ def has_dispatcher() -> bool:
         pid = file.read(32).strip()
         return not (pid.isdigit() and tree.is_dying(int(pid))) and locks.is_held(file.fileno())
     return False
+
+
+def _end_outdated_dispatcher() -> None:
+    """One that an earlier release started would pass over our jobs. It holds nothing of its own."""
+    with suppress(OSError, ValueError), open(lock_path(), "rb", buffering=0) as file:
+        if locks.is_held(file.fileno()) and not locks.is_held(file.fileno(), READS_VERSION_2):
+            pid, lock = int(file.read(32)), os.path.realpath(lock_path())
+            with open(f"/proc/{pid}/cmdline", "rb") as command:
+                is_dispatcher = command.read().endswith(b"\0_step\0dispatch\0")
+            files = (os.path.realpath(entry) for entry in os.scandir(f"/proc/{pid}/fd"))
+            if is_dispatcher and lock in files:
+                os.kill(pid, signal.SIGKILL)
 
 
 def revive() -> None:

@@ -16,6 +16,8 @@ from tpython.workspace.layout import Workspace
 # whole.
 RUNNING, IN_USE = 0, 1
 _PENDING = b"."
+# A release that knows only version 1 must not run these jobs: it would not serve their code.
+_VERSION_IN_PLACE = 2
 
 
 class Context(NamedTuple):
@@ -61,14 +63,16 @@ def write(submission: Submission, *, durable: bool) -> None:
     stored = submission._replace(
         context=context._replace(env=plain, notify=()), secret_names=tuple(secret)
     )
-    store.write(f"{folder}/submission.json", store.pack(stored), durable=durable)
+    in_place = submission.workspace and submission.workspace.in_place
+    version = _VERSION_IN_PLACE if in_place else store.VERSION
+    store.write(f"{folder}/submission.json", store.pack(stored), durable=durable, version=version)
 
 
 def read(token: str) -> Submission:
     """With its secrets, while it still has them. Raises UnreadableError."""
     path = f"{paths.submission(token)}/submission.json"
     try:
-        data = store.read(path)
+        data = store.read(path, _VERSION_IN_PLACE)
     except FileNotFoundError:
         raise store.damaged(path) from None
     secrets: store.Json = {}
@@ -159,9 +163,3 @@ def must_brake(token: str) -> bool:
 
 def has_braked(token: str) -> bool:
     return os.path.exists(f"{paths.submission(token)}/braked")
-
-
-def code_digest(token: str) -> str:
-    with suppress(OSError), open(f"{paths.submission(token)}/code") as file:
-        return file.read().strip()
-    return ""

@@ -12,7 +12,7 @@ from tpython import paths, store, text
 from tpython.jobs import control, ending, ledger, records, submissions
 from tpython.jobs.dependencies import has_succeeded
 from tpython.process import tree
-from tpython.workspace import layout, outputs
+from tpython.workspace import closing
 
 _UNCLAIMED_FOR = 3600
 OWNER_FILE = "owner"
@@ -49,6 +49,7 @@ def recover(workspace_folders: Collection[str]) -> tuple[int, list[str]]:
             moved += len(ending.close(submission, text.say))
             submissions.forget_secrets(token)
             left += filter(os.path.isdir, ending.workspaces_of(submission))
+            left += ending.kept_code_of(submission)
     for parent in workspace_folders:
         for name in paths.names_in(parent):
             if name.partition("-")[0] not in tokens:
@@ -66,10 +67,10 @@ def _recover_unclaimed(folder: str) -> int:
             host, pid, born = file.read().split()
         if host != paths.hostname() or tree.birth(int(pid)) == born:
             return 0
-        keep = layout.read_manifest(folder).workspace.keep
+        keep = closing.read(folder).keep
     except (OSError, ValueError, store.UnreadableError):
         return 0
-    report = outputs.close(folder, os.path.basename(folder), keep=keep)
+    report = closing.close(folder, os.path.basename(folder), keep_copy=keep)
     for note in report.notes:
         text.say(note)
     return len(report.moved)
@@ -84,7 +85,8 @@ def remove_aborted(workspace_folders: Collection[str]) -> None:
                 os.listdir(folder) == ["lock"]
                 and time.time() - os.stat(folder).st_mtime > _UNCLAIMED_FOR
             ):
-                for doomed in (*(f"{parent}/{token}" for parent in workspace_folders), folder):
+                made = (f"{top}/{token}{end}" for top in workspace_folders for end in ("", ".code"))
+                for doomed in (*made, folder):
                     shutil.rmtree(doomed, ignore_errors=True)
 
 
@@ -108,8 +110,10 @@ def prune(older_than: float) -> int:
             continue
         with submissions.alone_with(token, submissions.IN_USE) as idle:
             spaces = ending.workspaces_of(submission)
-            if not (idle and all(outputs.close(folder, token).complete for folder in spaces)):
+            if not (idle and all(closing.close(folder, token).complete for folder in spaces)):
                 continue
+            for folder in ending.kept_code_of(submission):
+                closing.remove(folder)
         succeeded |= {job.id for job in jobs if has_succeeded(job)}
         _remember(submission.sweep, succeeded)
         for folder in (*(job.folder for job in jobs), submission.folder):

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tpython.command import ranks
-from tpython.errors import NOT_EXECUTABLE, TpythonError
+from tpython.errors import CANNOT_START, NOT_EXECUTABLE, TpythonError
 from tpython.jobs.records import Job
-from tpython.launch import demand, hints, scripts
+from tpython.launch import code, demand, hints, scripts
 from tpython.launch.start import Ready, Start
 from tpython.launch.watch import Watch
 from tpython.process import signals
@@ -40,7 +40,8 @@ def run(
     say: Callable[[str], None],
 ) -> tuple[Job, list[Process]]:
     """The job as it ended, and the processes that may outlive it."""
-    job, request, watch = ready.job, ready.job.request, _watch(start, workspace, say)
+    job, request, watch = ready.job, ready.job.request, _watch(start, ready, workspace, say)
+    files, damage = ready.begun.files, ""
     for attempt in range(1, request.retries + 2):
         _spawn(supervisor, ready)
         if attempt == 1:
@@ -51,17 +52,24 @@ def run(
             exit_code = (first or exit_code) if exit_code or supervisor.hushed else 0
         staying = supervisor.sweep(lambda pids: meter.holders(start.machine.gpus, pids))
         supervisor.streams.flush()
+        if files and (damage := files.damage()):
+            exit_code, stopped, crowded = CANNOT_START, "", False
+            break
         stopped = supervisor.why_stopped or (
             "interrupted" if supervisor.interrupted and exit_code else ""
         )
-        crowded = (
+        crowded = bool(
             exit_code and not stopped and _was_crowded_out(start, watch, supervisor.streams.tail)
         )
         if not exit_code or stopped or crowded or attempt > request.retries:
             break
         say(f"exit code {signals.shell_code(exit_code)}; retry {attempt} of {request.retries}.")
     watch.stop(succeeded=not exit_code and not stopped)
-    if exit_code and (hint := hints.after_failure(request, exit_code, supervisor.streams.tail)):
+    if files:
+        files.end(say, with_python=not code.is_all_python(job))
+    if damage:
+        say(f"{damage}, so the job was stopped.")
+    elif exit_code and (hint := hints.after_failure(request, exit_code, supervisor.streams.tail)):
         say(hint)
     job = job._replace(
         attempts=job.attempts + attempt, peak_gpu_mem=(watch.meter and watch.meter.peak) or None
@@ -72,8 +80,8 @@ def run(
     return job._replace(
         state="killed" if stopped else "failed" if exit_code else "succeeded",
         reason=f"{stopped}, and killed when the grace time ran out"
-        if supervisor.forced
-        else stopped,
+        if supervisor.forced and stopped
+        else stopped or damage,
         exit_code=exit_code,
         ended=time.time(),
     ), staying
@@ -87,13 +95,17 @@ def _spawn(supervisor: Supervisor, ready: Ready) -> None:
         raise TpythonError(cause, code=NOT_EXECUTABLE) from None
 
 
-def _watch(start: Start, workspace: Workspace | None, say: Callable[[str], None]) -> Watch:
+def _watch(
+    start: Start, ready: Ready, workspace: Workspace | None, say: Callable[[str], None]
+) -> Watch:
     request, context, watch = start.job.request, start.submission.context, Watch(say)
     if start.grant.posted:
         key = demand.peak_key(request, context, start.submission.sweep)
         watch.gpus(start.grant, start.grant.booking, key, context.settings.settle_time)
-    watch.configs(configs.present(request.args, context.cwd))
-    if workspace:
+    watch.configs(configs.present(request.args, context.cwd), frozen=bool(ready.begun.files))
+    if ready.begun.files:
+        watch.frozen_files(ready.begun.files)
+    elif workspace:
         watch.outputs(workspace)
     return watch
 

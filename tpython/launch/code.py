@@ -4,19 +4,33 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+import sys
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
-from tpython import paths, text
+from tpython import environment, paths, text
+from tpython.command import interpreter, shell
 from tpython.command.build import Code
 from tpython.command.program import Program
+from tpython.jobs.records import Job
 from tpython.jobs.submissions import Context
 from tpython.request import Request
-from tpython.workspace import configs, experiment, layout, links
+from tpython.workspace import configs, experiment
+from tpython.workspace.in_job import commands
+from tpython.workspace.job_files import JobFiles
 from tpython.workspace.layout import Workspace
 
 if TYPE_CHECKING:
     from tpython.workspace.freeze import Source
+
+
+class Begun(NamedTuple):
+    """How a job's frozen code stands when it starts."""
+
+    files: JobFiles | None = None  # For a job that runs in its project.
+    arguments: Mapping[int, str] = {}  # For one in a copy: those to point at it, by position.
+    changed: Sequence[str] = ()
+    note: str = ""
 
 
 def probed(
@@ -34,6 +48,14 @@ def probed(
 def side_environment(context: Context, gpus: Sequence[int]) -> dict[str, str]:
     first = "".join(map(str, gpus[:1]))
     return context.env | {"CUDA_VISIBLE_DEVICES": first, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+
+
+def hook_variables(workspace: Workspace | None, context: Context, job_id: int) -> dict[str, str]:
+    """What makes a question to the job's script reach its frozen form."""
+    if not (workspace and workspace.in_place):
+        return {}
+    path = ":".join(filter(None, [workspace.hook, context.env.get("PYTHONPATH")]))
+    return {"PYTHONPATH": path, environment.JOB_ID: str(job_id)}
 
 
 def source_of(
@@ -62,11 +84,14 @@ def _words(request: Request) -> Sequence[str]:
     return () if request.kind == "each" else request.args
 
 
-def freeze_for(request: Request, source: Source, context: Context, name: str) -> Workspace:
+def freeze_for(
+    request: Request, source: Source, context: Context, name: str, after: Sequence[int] = ()
+) -> Workspace:
     from tpython.workspace import freeze
 
-    keep = not request.remove_temp_dir
-    return freeze.freeze(source, context.settings, name, keep=keep, quiet=request.quiet)
+    in_place, keep = request.cwd != "copy", not request.remove_temp_dir
+    use = freeze.Use(name, context.env, in_place, keep, request.quiet, tuple(after))
+    return freeze.freeze(source, context.settings, use)
 
 
 def notes_on(workspace: Workspace | None, program: Program) -> list[str]:
@@ -83,6 +108,8 @@ def locate(
 ) -> Code:
     if not workspace:
         return Code(context.cwd)
+    if workspace.in_place:
+        return _in_place(request, program, context, workspace)
     cwd, script = context.cwd, ""
     if request.cwd == "copy":
         cwd = workspace.copy_of(cwd if paths.inside(cwd, workspace.root) else workspace.root)
@@ -94,28 +121,89 @@ def locate(
     return Code(cwd, script, workspace.hook, workspace.commit)
 
 
+def _in_place(request: Request, program: Program, context: Context, workspace: Workspace) -> Code:
+    code = Code(context.cwd, hook=workspace.hook, commit=workspace.commit)
+    command = typed_command(request, program)
+    # A node may lack the Python that tpython runs in.
+    theirs = request.slurm and interpreter.find_python(context.env, context.cwd)
+    runner = commands.runner_words(theirs or sys.executable, workspace.folder)
+    is_python = request.is_python or (request.kind == "exec" and commands.is_python(request.target))
+    if not is_python and context.env.get("PATH"):
+        path = f"{workspace.shims}:{context.env['PATH']}"
+        code = code._replace(env={"PATH": path, environment.HOOK_VARIABLE: workspace.hook})
+    if request.kind == "each":
+        last = f'"${environment.HOOK_VARIABLE}"/../{commands.RUNNER}'
+        prefix = f"{shell.join(runner[:-1])} {last}"
+        lines = (commands.before_each_script(line, prefix) for line in request.args)
+        return code._replace(shell_lines=tuple(lines))
+    needs_runner = commands.skips_hook(command) or (
+        not is_python
+        and (
+            "/" in request.target
+            or any(commands.shell_input(command))
+            or bool(commands.named_inputs(request.args, configs.ENDINGS))
+        )
+    )
+    return code._replace(runner=tuple(runner)) if needs_runner else code
+
+
+def typed_command(request: Request, program: Program) -> list[str]:
+    """The job's command without its launcher, to judge what kind of program it starts."""
+    if request.kind == "each":
+        return ["sh", "-c", "\n".join(request.args)]
+    if request.kind == "exec":
+        return [request.target, *request.args]
+    return [program.python, *request.python_flags]
+
+
 def catch_up(request: Request, cwd: str, workspace: Workspace) -> tuple[dict[int, str], list[str]]:
-    """For code that was frozen earlier: link what has appeared since, and compare its configs.
+    """For a copy that was made earlier: link what has appeared since, and compare its configs.
 
     Returns the arguments to point at the copy, by position, and the files that have changed.
     """
-    manifest = layout.read_manifest(workspace.folder)
+    from tpython.workspace.copy_mode import arguments, links
+    from tpython.workspace.copy_mode.manifest import read_manifest
+
+    manifest = read_manifest(workspace.folder)
     links.add(workspace, manifest.files, with_code=False)
-    frozen, changed = configs.frozen_arguments(manifest, _words(request), cwd)
+    frozen, changed = arguments.frozen_arguments(manifest, _words(request), cwd)
     if request.kind == "each" and request.cwd != "copy":
         # Shell text is never rewritten, so the scripts that it names are today's.
         scripts = re.findall(r"[\w./-]+\.(?:py|sh)\b", " ".join(request.args))
-        changed += configs.edited(manifest, scripts, cwd)
+        changed += arguments.edited(manifest, scripts, cwd)
     return frozen, changed
 
 
-def describe(workspace: Workspace | None) -> str:
+def describe(request: Request, program: Program, workspace: Workspace | None) -> str:
     if not workspace:
         return "code not frozen"
+    if workspace.in_place and commands.skips_hook(typed_command(request, program)):
+        return "code not frozen (-I, -E and -S need --cwd copy for that)"
+    # Other programs read the project's files.
+    what = "Python code" if workspace.in_place and not request.is_python else "code"
     if workspace.restored:
-        return "saved code"
+        return f"saved {what}"
     at = f" at {workspace.commit[:7]}{' + edits' * workspace.dirty}" if workspace.commit else ""
-    return f"code frozen{at}"
+    return f"{what} frozen{at}"
+
+
+def begin_run(job: Job, context: Context, workspace: Workspace, *, late: bool) -> Begun:
+    """Get the frozen code ready for a job that is about to start. If `late`, it has waited."""
+    request, compares = job.request, late or bool(workspace.restored)
+    if not workspace.in_place:
+        frozen, changed = catch_up(request, context.cwd, workspace) if compares else ({}, [])
+        return Begun(None, frozen, changed, changed_note(changed) if changed else "")
+    files, command = JobFiles(workspace, str(job.id)), typed_command(request, job.program)
+    files.begin(runs_programs=files.may_change_files(command, context.cwd))
+    changed = files.changed(with_python=not is_all_python(job)) if compares else []
+    return Begun(files, {}, changed, files.changed_note(changed) if changed else "")
+
+
+def is_all_python(job: Job) -> bool:
+    """Whether the hook is in the job's own process."""
+    return job.request.is_python and not commands.skips_hook(
+        typed_command(job.request, job.program)
+    )
 
 
 def changed_note(changed: Sequence[str]) -> str:

@@ -10,19 +10,22 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tpython import locks, text
 from tpython.errors import TpythonError, from_os
+from tpython.jobs import code as saved_code
 from tpython.jobs import ending, queue, records, submissions
 from tpython.jobs.submissions import Submission
-from tpython.launch import attempts, code
+from tpython.launch import attempts
 from tpython.launch import start as starting
 from tpython.launch.start import Start
 from tpython.process import guard, log, signals, streams, tree
 from tpython.process.guard import Guard
 from tpython.process.streams import Pty, Streams
 from tpython.process.supervisor import Supervisor
-from tpython.workspace import experiment, outputs
+from tpython.workspace import closing, experiment
 
 if TYPE_CHECKING:
     from psutil import Process
+
+    from tpython.workspace.job_files import JobFiles
 
 
 class Attendance(NamedTuple):
@@ -57,6 +60,7 @@ class Keeper:
         self.held = list(start.held)
         self.streams: Streams | None = None
         self.supervisor: Supervisor | None = None
+        self.files: JobFiles | None = None
         self.staying: list[Process] = []
 
     def run(self, on_free: Callable[[], object] = bool) -> None:
@@ -78,8 +82,6 @@ class Keeper:
         if not self.staying:
             self.held.append(in_use)
             on_free()
-        while self.supervisor and self.supervisor.helpers:
-            self.supervisor.step(None)
         for fd in self.held:
             locks.release(fd)
         self._finish()
@@ -87,6 +89,8 @@ class Keeper:
             self._linger(in_use)
         if self.streams:
             self.streams.close()
+        while self.supervisor and self.supervisor.helpers:  # Nobody waits for us any more.
+            self.supervisor.step(None)
 
     def _run(self) -> None:
         if not self.attendance:
@@ -110,7 +114,7 @@ class Keeper:
         log_fd = log.open_log(self.job.log)
         # Durable, or after a power cut a queued job could run a second time.
         records.write(self.job, durable=not self.job.foreground)
-        saver = self.job.foreground and self.workspace and _save_code_aside(self.start.submission)
+        self.files = ready.begun.files
         self.streams = Streams(
             log_fd, self.job.folder, attended=bool(link), pty=link.pty if link else None
         )
@@ -118,10 +122,9 @@ class Keeper:
             self.streams, self.guard.pipe, link.from_front if link else None, self._grace
         )
         self.supervisor.on_suspend = self._note_suspension
-        self.supervisor.helpers.update([saver] if saver else [])
-        if self.job.changed_configs:
-            self.notes.append(code.changed_note(self.job.changed_configs))
-        for note in self.notes:
+        if self.job.foreground and saved_code.lacks_edits(self.start.submission):
+            self.supervisor.helpers.add(_record_edits_aside(self.start.submission))
+        for note in filter(None, [*self.notes, ready.begun.note]):
             self._say(note)
         self._say(starting.start_line(self.start, ready, self.workspace), routine=True)
         self.job, self.staying = attempts.run(
@@ -177,13 +180,17 @@ class Keeper:
     def _finish(self) -> None:
         job, workspace, submission = self.job, self.workspace, self.start.submission
         if workspace and workspace != submission.workspace and not self.staying:
-            for note in outputs.close(workspace.folder, str(job.id), keep=workspace.keep).notes:
+            for note in closing.close(
+                workspace.folder, str(job.id), keep_copy=workspace.keep
+            ).notes:
                 self._say(note)
+        if self.files and job.finished and submission.size > 1 and not self.staying:
+            closing.remove(self.files.folder)
         if self.staying:
             names = text.some(tree.name_of(process.pid) for process in self.staying)
             self._say(f"left running, since they detached themselves and hold no GPU: {names}.")
         if job.finished:
-            kept = f"; its copy is kept in {workspace.code}" if workspace and workspace.keep else ""
+            kept = f"; its code is kept in {workspace.code}" if workspace and workspace.keep else ""
             if job.started:
                 self._say(f"{ending.outcome(job._replace(ended=time.time()))}{kept}.", routine=True)
             ending.conclude(job, self._say, submission)
@@ -201,7 +208,7 @@ class Keeper:
     def _linger(self, in_use: int) -> None:
         """Log what the detached processes print, and keep their code until they have gone."""
         assert self.supervisor and self.streams
-        while tree.family():
+        while tree.family(self.supervisor.helpers):
             self.supervisor.step(5)
         self.streams.flush()
         locks.release(in_use)
@@ -209,8 +216,8 @@ class Keeper:
             ending.close(self.start.submission, self._say)
 
 
-def _save_code_aside(submission: Submission) -> int:
-    """Archive the code in a process of its own, whose imports the keeper then never carries."""
+def _record_edits_aside(submission: Submission) -> int:
+    """Record the diff against the commit in another process, whose imports we never carry."""
     if pid := os.fork():
         return pid
     try:
@@ -218,8 +225,6 @@ def _save_code_aside(submission: Submission) -> int:
         os.closerange(3, 1024)
         os.nice(5)
         time.sleep(0.02)  # Let the job start first.
-        from tpython.jobs import code as saved_code
-
-        saved_code.record(submission)
+        saved_code.record_edits(submission)
     finally:
         os._exit(0)

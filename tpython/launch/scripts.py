@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from contextlib import suppress
 
 from tpython import paths, store
 from tpython.command import build, script, shell
@@ -13,6 +14,7 @@ from tpython.jobs.submissions import Context
 from tpython.launch import code, surroundings
 from tpython.plan import Placement
 from tpython.request import Request
+from tpython.workspace.in_job import commands
 from tpython.workspace.layout import Workspace
 
 
@@ -27,8 +29,23 @@ def freezing(
         return None, lines
     source = code.source_of([(request, program)], context)
     keep = "remove" if request.remove_temp_dir else "keep"
-    lines += script.freeze_lines(paths.step("freeze", json.dumps(store.pack(source)), keep))
-    return Workspace(script.WORKSPACE, source.root), lines
+    arguments = [json.dumps(store.pack(source)), keep]
+    if request.cwd == "copy":
+        lines += script.freeze_lines(paths.step("freeze", *arguments))
+        return Workspace(script.WORKSPACE, source.root), lines
+    command = code.typed_command(request, program)
+    others = commands.may_change_files(command, lambda name: _text_of(name, context.cwd))
+    lines += script.freeze_lines(
+        paths.step("snapshot", *arguments, "mixed" if others else "python")
+    )
+    shims = f"{script.WORKSPACE}/{commands.SHIMS_FOLDER}"
+    return Workspace(script.WORKSPACE, source.root, in_place=True, shims=shims), lines
+
+
+def _text_of(name: str, cwd: str) -> bytes:
+    with suppress(OSError), open(os.path.join(cwd, name), "rb") as file:
+        return file.read(1 << 17)
+    return b""
 
 
 def render(

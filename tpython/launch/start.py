@@ -43,6 +43,7 @@ class Ready(NamedTuple):
     plan: Plan
     env: environment.Env
     executable: str
+    begun: code.Begun
 
 
 def become(context: Context) -> None:
@@ -64,20 +65,18 @@ def get_ready(start: Start, job: Job, workspace: Workspace | None) -> Ready:
     granted = demand.granted_elsewhere(request, context)
     among = min(submission.max_parallel or 1, submission.size)
     placed = placement.place(request, start.machine, start.grant, granted=granted, among=among)
-    where, changed = code.locate(request, program, context, workspace), list[str]()
-    if workspace and (start.late or workspace.restored):
-        frozen, changed = code.catch_up(request, context.cwd, workspace)
-        where = where._replace(configs=frozen)
+    begun = code.begin_run(job, context, workspace, late=start.late) if workspace else code.Begun()
+    where = code.locate(request, program, context, workspace)._replace(configs=begun.arguments)
     plan = build.build(
         request, program, placed, where, context.env, port=surroundings.free_port(program)
     )
     cpus = cpulist.render(placed.share.cpus) if placed.share and placed.pinned else ""
-    job = job._replace(cpus=cpus, argv=plan.argv, changed_configs=tuple(changed))
+    job = job._replace(cpus=cpus, argv=plan.argv, changed_configs=tuple(begun.changed))
     env = _environment(job, plan, context)
     if plan.cwd != context.cwd:
         os.makedirs(plan.cwd, exist_ok=True)
     os.chdir(plan.cwd)
-    return Ready(job, placed, plan, env, interpreter.locate(plan.argv[0], env, plan.cwd))
+    return Ready(job, placed, plan, env, interpreter.locate(plan.argv[0], env, plan.cwd), begun)
 
 
 def _environment(job: Job, plan: Plan, context: Context) -> environment.Env:
@@ -97,7 +96,10 @@ def start_line(start: Start, ready: Ready, workspace: Workspace | None) -> str:
     crowded = start.machine.crowded and job.gpus and job.request.cpu_range == "parse_gpus"
     shared = " (shared: fewer cores than GPUs)" if crowded else ""
     parts = [text.name_gpus(job.gpus)] if job.gpus else []
-    parts += [f"CPUs {job.cpus}{shared}" if job.cpus else "any CPU", code.describe(workspace)]
+    parts += [
+        f"CPUs {job.cpus}{shared}" if job.cpus else "any CPU",
+        code.describe(job.request, job.program, workspace),
+    ]
     parts.append(f"log {os.path.relpath(job.log, cwd) if paths.inside(job.log, cwd) else job.log}")
     changes = f"; arguments: {', '.join(ready.plan.changes)}" if ready.plan.changes else ""
     return f"job {job.id} on {', '.join(parts)}{changes}"

@@ -12,13 +12,15 @@ from contextlib import contextmanager, suppress
 from tpython import locks, paths, text
 from tpython.command.program import Program
 from tpython.errors import from_os
+from tpython.jobs import code as saved_code
 from tpython.jobs import ending, records, submissions
 from tpython.jobs.records import Job
 from tpython.jobs.submissions import Context, Submission
 from tpython.launch import code
 from tpython.process import log, signals
 from tpython.request import Request
-from tpython.workspace import experiment, layout
+from tpython.workspace import experiment
+from tpython.workspace.copy_mode.manifest import stale_path
 from tpython.workspace.layout import Workspace
 
 _SYNC_EACH_UP_TO = 50
@@ -47,12 +49,14 @@ class Draft:
             experiment.create(program.experiment)
         if request.new_dir:
             source = code.source_of(commands, context, saved)
-            workspace = code.freeze_for(request, source, context, self.submission.token)
+            workspace = code.freeze_for(request, source, context, self.submission.token, after)
         self.submission = self.submission._replace(
             first_id=ids[0], size=len(ids), workspace=workspace
         )
+        if workspace:
+            saved_code.prune(context.settings.saved_code_cap, self.submission)
         self.notes += code.notes_on(workspace, program)
-        for then, today in filter(None, map(layout.stale_path, request.args)):
+        for then, today in filter(None, map(stale_path, request.args)):
             self.notes.append(f"{then} is in a frozen copy that has gone. It is now {today}")
         now = time.time()
         for job_id, (request, program) in zip(ids, commands, strict=True):
@@ -79,7 +83,9 @@ class Draft:
                 os.unlink(records.marker(job.id, job.host))
             shutil.rmtree(job.folder, ignore_errors=True)
         if self.submission.workspace:
-            shutil.rmtree(self.submission.workspace.folder, ignore_errors=True)
+            from tpython.workspace import freeze
+
+            freeze.discard(self.submission.workspace)
         shutil.rmtree(self.submission.folder, ignore_errors=True)
 
 
@@ -115,11 +121,9 @@ def uninterrupted() -> Iterator[None]:
 
 
 def store_for_later(draft: Draft) -> None:
-    """Store jobs that start in the background, with the archive of their code."""
-    from tpython.jobs import code as saved_code
-
+    """Store jobs that start in the background, with their diff against the commit."""
     draft.store(durable=True)
-    saved_code.record(draft.submission)
+    saved_code.record_edits(draft.submission)
     for note in draft.notes:
         text.say(note)
 

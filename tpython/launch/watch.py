@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -14,7 +15,8 @@ from tpython.sharing import packing, peaks
 from tpython.sharing.broker import Grant
 from tpython.sharing.meter import Meter
 from tpython.sharing.notices import Booking
-from tpython.workspace import layout, outputs
+from tpython.workspace.copy_mode.manifest import read_manifest, stamp
+from tpython.workspace.job_files import JobFiles
 from tpython.workspace.layout import Workspace
 
 _SLOWEST = 2.0
@@ -59,19 +61,34 @@ class Watch:
 
         self.checks.append(check)
 
-    def configs(self, files: Sequence[str]) -> None:
+    def configs(self, files: Sequence[str], *, frozen: bool) -> None:
+        how = " by a relative path" * frozen
         for path in files:
-            self.checks.append(self._config(path, layout.stamp(path)))
+            self.checks.append(self._config(path, stamp(path), how))
 
-    def _config(self, path: str, before: list[int] | None) -> Callable[[], bool]:
+    def _config(self, path: str, before: list[int] | None, how: str) -> Callable[[], bool]:
         def check() -> bool:
-            if edited := layout.stamp(path) != before:
-                self.say(f"{path} has changed. The job sees that if it reads the file again.")
+            if edited := stamp(path) != before:
+                self.say(f"{path} has changed. The job sees that if it reads the file again{how}.")
             return edited
 
         return check
 
+    def frozen_files(self, files: JobFiles) -> None:
+        """Pass on the hook's notes, and stop a job of which one process has given up."""
+
+        def check() -> bool:
+            for note in files.new_notes():
+                self.say(note)
+            if (damaged := bool(files.damage())) and not self.over.is_set():
+                os.kill(os.getpid(), signal.SIGTERM)
+            return damaged
+
+        self.checks.append(check)
+
     def outputs(self, workspace: Workspace) -> None:
+        from tpython.workspace.copy_mode import outputs
+
         next_look = time.monotonic() + 1
         started = time.monotonic()
 
@@ -80,7 +97,7 @@ class Watch:
             if (now := time.monotonic()) < next_look:
                 return False
             next_look = now + min(600, now - started)
-            if not (first := next(outputs.written(layout.read_manifest(workspace.folder)), None)):
+            if not (first := next(outputs.written(read_manifest(workspace.folder)), None)):
                 return False
             self.say(
                 f"outputs are collecting in the copy, on the disk at {_mount(workspace.folder)}: "

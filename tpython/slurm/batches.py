@@ -18,7 +18,9 @@ from tpython.launch.submit import Draft
 from tpython.request import Request
 from tpython.slurm import allocation, client, script
 from tpython.userfile import Table
-from tpython.workspace import configs, layout
+from tpython.workspace import configs
+from tpython.workspace.copy_mode import arguments
+from tpython.workspace.copy_mode.manifest import read_manifest
 from tpython.workspace.layout import Workspace
 
 
@@ -104,16 +106,15 @@ def _write_script(
     request, program, context = job.request, job.program, draft.submission.context
     where = code.locate(request, program, context, workspace)
     plan, drifted = script.plan_for(request, program, context, where), None
-    if workspace and configs.present(request.args, context.cwd):
-        frozen = configs.all_frozen(
-            layout.read_manifest(workspace.folder), request.args, context.cwd
-        )
+    if workspace and not workspace.in_place and configs.present(request.args, context.cwd):
+        frozen = arguments.all_frozen(read_manifest(workspace.folder), request.args, context.cwd)
         drifted = script.plan_for(request, program, context, where._replace(configs=frozen))
     completed: list[str] = []
     if flag := draft.submission.completed_flag:
-        limit = ["timeout", f"{context.settings.probe_time:g}"]
+        hook = code.hook_variables(workspace, context, job.id)
+        limit = ["env", *map("=".join, hook.items()), "timeout", f"{context.settings.probe_time:g}"]
         completed = limit + metadata.side_command(request, program, request.ngpus or 0, [flag])
-    lines = script.body(request, plan, [], script.Tracked(job.id, drifted, completed))
+    lines = script.body(request, plan, [], script.Tracked(job.id, drifted, completed, where.hook))
     content = "\n".join(script.header(options, request.sbatch) + lines)
     store.write_bytes(f"{job.folder}/run.sh", os.fsencode(content), mode=0o700)
     if request.taskset_scripts_dir:

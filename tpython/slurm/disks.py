@@ -25,9 +25,8 @@ def warnings(submission: Submission) -> list[str]:
     network = _kind(submission.context.cwd).startswith(_SHARED)
     places = [("tpython's records", os.path.realpath(paths.home()), "TPYTHON_HOME")]
     if submission.workspace:
-        places.insert(
-            0, ("the workspace", submission.workspace.folder, "TPYTHON_HOME or [workspace] dir")
-        )
+        setting = "TPYTHON_HOME" + " or [workspace] dir" * (not submission.workspace.in_place)
+        places.insert(0, ("the workspace", submission.workspace.folder, setting))
     for what, folder, setting in places:
         kind = _kind(folder)
         temporary = kind == "tmpfs" or any(paths.inside(folder, top) for top in _USUALLY_LOCAL)

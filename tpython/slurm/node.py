@@ -26,13 +26,14 @@ def starting(job_id: int) -> int:
         return script.NO_DRIFT
     # This waits if the workspace is being emptied.
     locks.release(submissions.enter(submission.token, submissions.RUNNING))
-    frozen, changed = code.catch_up(job.request, submission.context.cwd, submission.workspace)
-    if changed:
-        text.say(code.changed_note(changed))
+    workspace = ending.workspace_of(job, submission) or submission.workspace
+    begun = code.begin_run(job, submission.context, workspace, late=True)
+    if begun.changed:
+        text.say(begun.note)
         with records.owning(job_id, paths.CLUSTER) as owned:
             if owned:
-                records.write(owned._replace(changed_configs=tuple(changed)))
-    return 0 if frozen else script.NO_DRIFT
+                records.write(owned._replace(changed_configs=tuple(begun.changed)))
+    return 0 if begun.arguments else script.NO_DRIFT
 
 
 def ended(job_id: int) -> None:

@@ -84,6 +84,7 @@ class Tracked(NamedTuple):
     job_id: int
     drifted: Plan | None = None  # The plan for when configs have changed since the submission.
     completed: Sequence[str] = ()
+    hook: str = ""
 
 
 def plan_for(
@@ -160,6 +161,10 @@ def body(
         if tracked
         else f"cd {script.word(plan.cwd)} || exit 125"
     ]
+    if tracked and tracked.hook:  # Python would pass over it, and run today's code.
+        gone = shell.quote(f"tpython: this node cannot see the frozen code in {tracked.hook}.")
+        there = f"[[ -f {shell.quote(tracked.hook)}/sitecustomize.py ]]"
+        lines.append(f"{there} || {{ echo {gone} >&2; code=125; finish; }}")
     if tracked and tracked.completed:
         asked = f"{shell.join(tracked.completed)} </dev/null >/dev/null 2>&1"
         lines.append(f"if {asked}; then note complete; code=0; finish; fi")

@@ -1,4 +1,4 @@
-"""Choose the files to copy. Everything else is linked.
+"""Choose the files to freeze. The job gets all others from the project.
 
 Untracked folders are searched for source within one budget, the most promising first, so a data
 set is never walked.
@@ -37,6 +37,10 @@ class Rules(NamedTuple):
 class Choice(NamedTuple):
     files: list[str]
     unsearched: list[str]
+    searched: set[str]  # Folders with chosen files, all of whose entries were looked at.
+    left_out: list[str]  # The modules and folders in those that were not chosen.
+    maybe_links: list[str]  # Chosen files whose real path may be another.
+    other_links: list[str]  # Links that were not chosen, such as those to folders.
 
 
 def folders_of(files: Collection[str]) -> set[str]:
@@ -52,12 +56,26 @@ def folders_of(files: Collection[str]) -> set[str]:
 def choose(root: str, rules: Rules) -> Choice:
     search = _Search(root, rules)
     search.run()
-    files = dict.fromkeys([*search.files, *rules.needed, *_globbed(root, rules.copy_globs)])
+    asked = [*rules.needed, *_globbed(root, rules.copy_globs)]
+    files = dict.fromkeys([*search.files, *asked])
     real = folders_of(files)
-    # A folder with nothing else to freeze stays a link, so outputs in it appear at once.
+    # A folder with nothing else to freeze is one for data or outputs.
     files |= dict.fromkeys(name for name in search.placeholders if os.path.dirname(name) in real)
     unsearched = {_outermost(folder, real) for folder in search.unsearched if folder not in real}
-    return Choice(list(files), sorted(unsearched))
+    searched = search.visited & real
+    left_out = [
+        name
+        for name in search.importable
+        if name not in files and name not in real and name.rpartition("/")[0] in searched
+    ]
+    return Choice(
+        list(files),
+        sorted(unsearched),
+        searched,
+        left_out,
+        [*(name for name in search.links if name in files), *asked],
+        [name for name in search.links if name not in files and name not in real],
+    )
 
 
 def _outermost(folder: str, real: set[str]) -> str:
@@ -83,6 +101,9 @@ class _Search:
         self.files: list[str] = []
         self.placeholders: list[str] = []
         self.unsearched: list[str] = []
+        self.visited: set[str] = set()
+        self.importable: list[str] = []  # Except the modules that are chosen.
+        self.links: list[str] = []
         self.budget = _BUDGET
         self.tracked_folders = folders_of(rules.tracked)
         code = [name for name in rules.tracked if kinds.suffix(name) in kinds.CODE]
@@ -124,16 +145,22 @@ class _Search:
     def _visit(self, folder: str, entries: list[os.DirEntry[str]], doubt: int) -> None:
         prefix = folder and f"{folder}/"
         folders, configs, waste, has_code = [], [], 0, False
+        self.visited.add(folder)
         for entry in entries:
             name, ending = prefix + entry.name, kinds.suffix(entry.name)
+            if not ending and entry.name.isidentifier():
+                self.importable.append(name)
             if self._is_linked(name, entry.name):
+                self.importable.append(name)
                 continue
+            if entry.is_symlink():
+                self.links.append(name)
             if entry.is_dir(follow_symlinks=False):
                 folders.append(name)
             elif ending in kinds.CODE:
                 has_code = True
-                if _is_file(entry, _LARGEST_LIBRARY if ending == "so" else None):
-                    self.files.append(name)
+                fits = _is_file(entry, _LARGEST_LIBRARY if ending == "so" else None)
+                (self.files if fits else self.importable).append(name)
             elif name in self.rules.tracked:
                 if ending not in kinds.DATA and _is_small(entry):
                     kept = self.placeholders if kinds.is_placeholder(entry.name) else self.files

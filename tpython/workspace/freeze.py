@@ -1,17 +1,19 @@
-"""Make a workspace."""
+"""Freeze a job's code: take a snapshot, and make the workspace that serves it."""
 
 from __future__ import annotations
 
 import os
-import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from tpython import paths, text
-from tpython.errors import from_os
+from tpython.errors import TpythonError, from_os
 from tpython.settings import Settings, project_root
-from tpython.workspace import choose, copying, git, layout, links
-from tpython.workspace.layout import Manifest, Workspace
+from tpython.workspace import archive, choose, git, hook_folder, layout, outside, snapshot
+from tpython.workspace.choose import Choice
+from tpython.workspace.in_job import system
+from tpython.workspace.layout import Workspace
+from tpython.workspace.snapshot import Snapshot
 
 
 class Source(NamedTuple):
@@ -22,10 +24,21 @@ class Source(NamedTuple):
     scripts: tuple[str, ...] = ()
     experiment: str = ""
     configs: tuple[str, ...] = ()  # Those that the arguments name.
-    saved: str = ""  # A folder or an archive whose code replaces today's.
+    saved: str = ""  # A snapshot, a folder or an archive whose code replaces today's.
     # What git knew of that code, if tpython saved it.
     commit: str = ""
     dirty: bool = False
+
+
+class Use(NamedTuple):
+    """What the jobs that get the workspace need of it."""
+
+    name: str
+    env: Mapping[str, str]
+    in_place: bool = True
+    keep: bool = False
+    quiet: bool = False
+    after: tuple[int, ...] = ()
 
 
 def find_root(cwd: str, script: str) -> tuple[str, bool]:
@@ -42,74 +55,74 @@ def find_root(cwd: str, script: str) -> tuple[str, bool]:
     return root, root in wide
 
 
-def freeze(source: Source, settings: Settings, name: str, *, keep: bool, quiet: bool) -> Workspace:
-    """Leaves nothing behind if it fails."""
-    folder = f"{layout.parent_folder(settings)}/{name}"
+def freeze(source: Source, settings: Settings, use: Use) -> Workspace:
+    """Leaves no workspace behind if it fails."""
+    copies = os.path.realpath(layout.folder_for_copies(settings))
+    parent = os.path.realpath(layout.own_folder()) if use.in_place else copies
+    workspace = Workspace(
+        f"{parent}/{use.name}",
+        source.root,
+        restored=source.saved,
+        keep=use.keep,
+        in_place=use.in_place,
+        kept_code=f"{copies}/{use.name}.code" if use.in_place and use.keep else "",
+    )
     try:
-        workspace = Workspace(os.path.realpath(paths.private(folder)), source.root, keep=keep)
-        return _fill(workspace, source, settings, quiet)
+        paths.private(workspace.folder)
+        with snapshot.locked():  # Until the workspace names its snapshot.
+            return _fill(workspace, source, settings, use)
     except BaseException as error:
-        shutil.rmtree(folder, ignore_errors=True)
+        discard(workspace)
         if isinstance(error, OSError):
-            raise from_os(error, f"freeze the code in {folder}") from None
+            raise from_os(error, f"freeze the code in {error.filename or parent}") from None
         raise
 
 
-def _fill(workspace: Workspace, source: Source, settings: Settings, quiet: bool) -> Workspace:
-    root = source.root
-    named: Sequence[str] = ()
-    os.makedirs(workspace.code)
-    if source.saved:
-        from tpython.workspace import restore
+def discard(workspace: Workspace) -> None:
+    """Remove a workspace in which no job has run."""
+    import shutil
 
-        workspace = workspace._replace(
-            restored=source.saved, commit=source.commit, dirty=source.dirty
-        )
-        files, named = restore.unpack(source.saved, workspace, source.scripts)
-        if paths.inside(source.saved, f"{paths.home()}/code"):
-            links.add(workspace, frozenset(files), with_code=False)
-        else:
-            files += _copy_beside_saved(workspace, source, settings, frozenset(files))
-    else:
-        workspace, files = _copy_todays(workspace, source, settings, quiet)
-    _write_hook(workspace)
-    stamps = layout.stamps(workspace.code, files)
-    outside = [path for path in source.configs if os.path.relpath(path, root) not in stamps]
-    for path in set(outside).difference(named):
-        os.makedirs(os.path.dirname(workspace.snapshot_of(path)), exist_ok=True)
-        shutil.copy2(path, workspace.snapshot_of(path))
-    layout.write_manifest(Manifest(workspace, stamps, tuple({*outside, *named})))
-    return workspace
+    for folder in filter(None, (workspace.folder, workspace.kept_code)):
+        shutil.rmtree(folder, ignore_errors=True)
 
 
-def _copy_todays(
-    workspace: Workspace, source: Source, settings: Settings, quiet: bool
-) -> tuple[Workspace, list[str]]:
-    root = source.root
-    tracked, head, has_edits = git.tracked(root), git.head(root), git.has_edits(root)
+def _fill(workspace: Workspace, source: Source, settings: Settings, use: Use) -> Workspace:
+    root, moment = source.root, system.file_time()
+    tracked = git.tracked(root)
+    if not source.saved:
+        head, has_edits = git.head(root), git.has_edits(root)
     listing, complaint = tracked()
     known = frozenset(os.fsdecode(listing).split("\0")[:-1])
-    files, unsearched = choose.choose(root, _rules(workspace, source, settings, known))
-    _copy(workspace, files, frozenset(files), with_code=True)
-    new_code = any(name.endswith(".py") and name not in known for name in files)
-    if complaint:
-        text.say(
-            f"git cannot read {root} ({complaint}).\n"
-            "So only source and config files are frozen, and no commit is recorded."
-        )
-    if not quiet:
-        _explain(source, unsearched)
-    return workspace._replace(commit=head(), dirty=has_edits() or new_code), files
+    rules = _rules(source, settings, known)
+    choices = {root: (choice := choose.choose(root, rules))}
+    if use.in_place:
+        choices |= outside.search(root, choice.other_links, use.env, rules)
+    names = _names(source, choices)
+    if source.saved:
+        taken, commit, dirty = _restore(source, names), source.commit, source.dirty
+    else:
+        taken = snapshot.take(root, names)
+        new_code = any(name.endswith(".py") and name not in known for name in choice.files)
+        commit, dirty = head(), has_edits() or new_code
+        _explain(source, complaint, choice.unsearched, use.quiet)
+    workspace = workspace._replace(snapshot=taken.name, commit=commit, dirty=dirty)
+    if not use.in_place:
+        from tpython.workspace.copy_mode import making
+
+        making.make(workspace, taken, source.configs)
+        return workspace
+    if workspace.kept_code:
+        taken.export(paths.private(workspace.kept_code))
+    since = 0 if source.saved else moment
+    return hook_folder.make(workspace, taken, choices, since, use.env, use.after)
 
 
-def _rules(
-    workspace: Workspace, source: Source, settings: Settings, tracked: frozenset[str]
-) -> choose.Rules:
+def _rules(source: Source, settings: Settings, tracked: frozenset[str]) -> choose.Rules:
     def under_root(*candidates: str) -> list[str]:
         inside = (path for path in candidates if path and paths.inside(path, source.root))
         return [os.path.relpath(path, source.root) for path in inside]
 
-    ours = (os.path.realpath(paths.home()), os.path.dirname(workspace.folder))
+    ours = map(os.path.realpath, (paths.home(), layout.folder_for_copies(settings)))
     return choose.Rules(
         tracked=frozenset() if source.only_packages else tracked,
         needed=tuple(under_root(*source.scripts)),
@@ -120,40 +133,57 @@ def _rules(
     )
 
 
-def _copy(workspace: Workspace, files: list[str], every: frozenset[str], with_code: bool) -> None:
-    for folder in sorted(choose.folders_of(files)):
-        os.makedirs(f"{workspace.code}/{folder}", exist_ok=True)
-    finish = copying.start(workspace.root, workspace.code, files)
+def _names(source: Source, choices: Mapping[str, Choice]) -> dict[str, None]:
+    """The files to freeze, as a snapshot names them."""
+    names = dict.fromkeys(choices[source.root].files)
+    for top, choice in choices.items():
+        if top != source.root:
+            names |= dict.fromkeys(f"{top}/{name}" for name in choice.files)
+    named = (path for path in source.configs if os.path.relpath(path, source.root) not in names)
+    return names | dict.fromkeys(named)
+
+
+def _restore(source: Source, today: Mapping[str, None]) -> Snapshot:
+    if paths.inside(source.saved, snapshot.folder()):
+        return _reopen(source.saved)
+    from tpython.workspace import restore
+
+    with snapshot.scratch_folder() as staging:
+        staged = restore.unpack(source.saved, staging, source.root, source.scripts)
+        # An experiment often saves its Python files alone. Today's configs then fill the gaps.
+        gaps = [name for name in today if name[0] == "/" or not name.endswith(".py")]
+        if paths.inside(source.saved, archive.folder()):
+            gaps = list(source.configs)
+        saved = {os.path.join(source.root, name) for name in staged}
+        gaps = [name for name in gaps if os.path.join(source.root, name) not in saved]
+        return snapshot.take(source.root, gaps, staged)
+
+
+def _reopen(folder: str) -> Snapshot:
     try:
-        links.add(workspace, every, with_code=with_code)
-    finally:
-        finish()
+        found = snapshot.read(os.path.basename(folder))
+        lacking = text.some(found.missing())
+    except FileNotFoundError:
+        lacking = "its manifest"
+    if lacking:
+        raise TpythonError(
+            f"the saved code in {folder} is not whole: it lacks {lacking}.",
+            "Add --fresh_code to run today's code.",
+        )
+    snapshot.mark_used(found)
+    return found
 
 
-def _copy_beside_saved(
-    workspace: Workspace, source: Source, settings: Settings, saved: frozenset[str]
-) -> list[str]:
-    """An experiment often saves its Python files alone. Today's configs then fill the gaps."""
-    rules = _rules(workspace, source._replace(scripts=()), settings, frozenset())
-    today = choose.choose(source.root, rules).files
-    files = [name for name in today if name not in saved and not name.endswith(".py")]
-    _copy(workspace, files, saved.union(files), with_code=False)
-    return files
-
-
-def _write_hook(workspace: Workspace) -> None:
-    with open(f"{os.path.dirname(__file__)}/hook.py", encoding="utf-8") as file:
-        hook = file.read()
-    os.mkdir(workspace.hook)
-    with open(f"{workspace.hook}/sitecustomize.py", "w", encoding="utf-8") as file:
-        file.write(f"{hook}\n\ninstall({workspace.root!a}, {workspace.folder!a})\n")
-
-
-def _explain(source: Source, unsearched: list[str]) -> None:
-    if source.only_packages:
-        text.say(f"{source.root} is no project, so only the source directly in it is frozen.")
-    if unsearched:
+def _explain(source: Source, git_complaint: str, unsearched: list[str], quiet: bool) -> None:
+    if git_complaint:
         text.say(
-            f"too big to search for code, so linked and not frozen: {text.some(unsearched, 3)}. "
+            f"git cannot read {source.root} ({git_complaint}).\n"
+            "So only source and config files are frozen, and no commit is recorded."
+        )
+    if source.only_packages and not quiet:
+        text.say(f"{source.root} is no project, so only the source directly in it is frozen.")
+    if unsearched and not quiet:
+        text.say(
+            f"too big to search for code, so not frozen: {text.some(unsearched, 3)}. "
             "Name data folders under [workspace] link to silence this."
         )

@@ -1,7 +1,7 @@
-"""Prepare the job's Python: above all, send imports from under the root to its frozen copy.
+"""Prepare the job's Python, 3.8 or later. It imports nothing that a user's module could shadow.
 
-Each workspace gets this file as `sitecustomize`, followed by a call of `install`. It runs in the
-job's Python, 3.8 or later, so it imports nothing that a user's own module could shadow.
+A job that runs in its project calls `serve`. One that runs in a copy gets this file alone as its
+`sitecustomize`, followed by a call of `install`, which sends imports to that copy.
 """
 
 import os
@@ -9,7 +9,11 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
+
+LINK_FATES = "link-fates"
+_switches: "list[Callable[[], None]]" = []
 
 
 class Redirect:
@@ -101,10 +105,37 @@ def _hurry_agent() -> None:
         __import__("gc").set_threshold(100_000)
 
 
+def _watch_links(folder: str) -> None:
+    """Record which of the copy's links the job destroys (-), and where it moves them (>)."""
+
+    def target(link: "Any") -> str:
+        return os.fsdecode(os.readlink(link)) if os.path.islink(link) else ""
+
+    def watch(event: str, args: "tuple[Any, ...]") -> None:
+        if event not in ("os.rename", "os.remove", "os.symlink"):
+            return
+        try:
+            if any(fd not in (None, -1) for fd in args[1 if event == "os.remove" else 2 :]):
+                return
+            place = os.fsdecode(args[event != "os.remove"])
+            arriving = os.fsdecode(args[0]) if event == "os.symlink" else target(args[0])
+            lines = ""
+            if event != "os.symlink" and target(place).startswith("/./"):
+                lines += f"-{target(place)[2:]}\0"
+            if event != "os.remove" and arriving.startswith("/./"):
+                above, name = os.path.split(place)
+                lines += f">{os.path.join(os.path.realpath(above), name)}\0"
+            if lines:
+                with open(f"{folder}/{LINK_FATES}", "ab") as file:
+                    file.write(os.fsencode(lines))
+        except (OSError, TypeError, ValueError):
+            pass  # Without a record, both files are kept.
+
+    sys.addaudithook(watch)
+
+
 def install(root: str, folder: str) -> None:
-    _hurry_agent()
-    if "SLURM_JOB_ID" in os.environ:
-        _offer_usr1()
+    """Send imports from under `root` to the copy in `folder`."""
     redirect = Redirect(root, folder)
     sys.path_hooks.insert(0, redirect.path_hook)
     for entry in list(sys.path_importer_cache):
@@ -114,10 +145,29 @@ def install(root: str, folder: str) -> None:
         if "editable" in getattr(finder, "__module__", "").lower():
             sys.meta_path.insert(sys.meta_path.index(finder), Editable(redirect, finder))
     sys.meta_path.append(redirect)
+    _watch_links(folder)
+    finish(os.path.dirname(os.path.abspath(__file__)))
 
-    # Step aside for the environment's own sitecustomize, if it has one.
-    here = os.path.dirname(os.path.abspath(__file__))
-    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
+
+def serve(workspace: str) -> None:
+    """Answer from the workspace's snapshot for files that have changed."""
+    from .in_job.install import install
+
+    _switches.append(install(workspace).switch_off)
+
+
+def switch_off() -> None:
+    """Show this process the project as it is. tpython needs that when a job calls it."""
+    for switch in _switches:
+        switch()
+
+
+def finish(hook_folder: str) -> None:
+    """Do what every job needs, then step aside for the environment's own `sitecustomize`."""
+    _hurry_agent()
+    if "SLURM_JOB_ID" in os.environ:
+        _offer_usr1()
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != hook_folder]
     this = sys.modules.pop("sitecustomize")
     try:
         __import__("sitecustomize")

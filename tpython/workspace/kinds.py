@@ -38,7 +38,10 @@ _SECRET = re.compile(
 
 
 def suffix(name: str) -> str:
+    """The ending in lower case. That of `libm.so.6` is `so`."""
     _, dot, ending = name.rpartition(".")
+    if ending.isdigit() and ".so." in name:
+        return "so"
     return ending.lower() if dot else ""
 
 

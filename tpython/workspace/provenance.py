@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from tpython.workspace import kinds
+from tpython.workspace import snapshot as snapshots
 from tpython.workspace.git import REDIRECTS
-from tpython.workspace.layout import Manifest
+from tpython.workspace.layout import Workspace
+from tpython.workspace.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from git import Git
@@ -45,26 +47,24 @@ def _listing(names: Iterable[str]) -> Iterator[IO[bytes]]:
         yield file
 
 
-def edits(manifest: Manifest) -> bytes:
+def edits(workspace: Workspace, snapshot: Snapshot) -> bytes:
     """The frozen code's diff against its commit, as a patch. Submodules are left out."""
-    workspace = manifest.workspace
-    if not (workspace.commit and workspace.dirty):
-        return b""
-    with _git_in(workspace.root) as git, tempfile.TemporaryDirectory() as scratch:
+    with _git_in(workspace.root) as git, snapshots.scratch_folder() as scratch:
+        snapshot.export(tree := f"{scratch}/tree", linked=True)
         own, common = git.rev_parse("--git-dir", "--git-common-dir").split("\n")
         # An index and an object store of its own keep the repository as it is.
         os.symlink(os.path.join(workspace.root, common, "objects"), f"{scratch}/theirs")
-        frozen = type(git)(Path(workspace.code))
+        frozen = type(git)(Path(tree))
         frozen.set_persistent_git_options(c=["core.splitIndex=false", "core.sparseCheckout=false"])
         frozen.update_environment(
             GIT_DIR=os.path.join(workspace.root, own),
-            GIT_WORK_TREE=workspace.code,
+            GIT_WORK_TREE=tree,
             GIT_INDEX_FILE=f"{scratch}/index",
             GIT_OBJECT_DIRECTORY=scratch,
             GIT_ALTERNATE_OBJECT_DIRECTORIES=f"{scratch}/theirs",  # A colon would split it.
         )
         frozen.read_tree(workspace.commit)
-        with _listing(_to_compare(git, manifest)) as names:
+        with _listing(_to_compare(git, workspace, snapshot)) as names:
             frozen.update_index("--add", "--remove", "--replace", "-z", "--stdin", istream=names)
         patch: bytes = frozen.diff_index(
             "--cached",
@@ -77,19 +77,19 @@ def edits(manifest: Manifest) -> bytes:
     return b""
 
 
-def _to_compare(git: Git, manifest: Manifest) -> list[str]:
-    workspace = manifest.workspace
+def _to_compare(git: Git, workspace: Workspace, snapshot: Snapshot) -> list[str]:
     listed = git.ls_tree("-r", "-z", workspace.commit).split("\0")[:-1]
     modes = {line.partition("\t")[2]: line.split()[0] for line in listed}
     elsewhere = tuple(f"{name}/" for name, mode in modes.items() if mode in (_SUBMODULE, _LINK))
     files = [
         name
-        for name in manifest.files
+        for name in snapshot.under_root()
         if not f"{name}/".startswith(elsewhere) and (name in modes or kinds.suffix(name) != "so")
     ]
     hidden = _ignored(git, workspace.root, files)
     sparse = {line[2:] for line in git.ls_files("-t", "-z").split("\0") if line.startswith("S")}
-    gone = (name for name in modes if not os.path.lexists(f"{workspace.code}/{name}"))
+    absent = (name for name in modes if name not in snapshot.files)
+    gone = (name for name in absent if not os.path.lexists(workspace.path_of(name)))
     return [*(n for n in gone if n not in sparse), *(n for n in files if n not in hidden)]
 
 

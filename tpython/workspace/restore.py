@@ -1,4 +1,4 @@
-"""Put saved code into a workspace: an experiment's `code/` or `code.tar`, or a run's archive."""
+"""Unpack saved code: an experiment's `code/` or `code.tar`, or a version 1 archive."""
 
 from __future__ import annotations
 
@@ -11,16 +11,13 @@ from collections.abc import Iterator, Sequence
 from tpython import store
 from tpython.errors import TpythonError
 from tpython.workspace import kinds
-from tpython.workspace.layout import Workspace
 
 VERSION_HEADER = "TPYTHON.version"
 _WAY_OUT = "Mend or remove it, or add --fresh_code to run today's code."
 
 
-def unpack(saved: str, workspace: Workspace, scripts: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The files now in the copy, and the real paths of the named configs that came with them."""
-    staging = f"{workspace.folder}/staging"
-    os.mkdir(staging)
+def unpack(saved: str, staging: str, root: str, scripts: Sequence[str]) -> dict[str, str]:
+    """Where each file now lies under `staging`, by its name in a snapshot."""
     ours = False
     if os.path.isdir(saved):
         for name in _files(saved):
@@ -28,17 +25,12 @@ def unpack(saved: str, workspace: Workspace, scripts: Sequence[str]) -> tuple[li
             shutil.copy2(f"{saved}/{name}", f"{staging}/{name}")
     else:
         ours = _extract(saved, staging)
-    named = []
-    if ours and os.path.isdir(f"{staging}/named"):
-        named = [f"/{name}" for name in _files(f"{staging}/named")]
-        os.rename(f"{staging}/named", workspace.snapshot_of(""))
     os.makedirs(f"{staging}/code", exist_ok=True)
-    top, place = (f"{staging}/code", "") if ours else _align(saved, staging, workspace, scripts)
-    target = os.path.join(workspace.code, place)
-    os.makedirs(target, exist_ok=True)
-    os.rename(top, target)
-    shutil.rmtree(staging, ignore_errors=True)
-    return list(_files(workspace.code)), named
+    top, place = (f"{staging}/code", "") if ours else _align(saved, staging, root, scripts)
+    files = {os.path.join(place, name): f"{top}/{name}" for name in _files(top)}
+    if ours:
+        files |= {f"/{name}": f"{staging}/named/{name}" for name in _files(f"{staging}/named")}
+    return files
 
 
 def _files(top: str) -> Iterator[str]:
@@ -49,13 +41,13 @@ def _files(top: str) -> Iterator[str]:
                 yield os.path.relpath(f"{folder}/{name}", top)
 
 
-def _align(saved: str, top: str, workspace: Workspace, scripts: Sequence[str]) -> tuple[str, str]:
+def _align(saved: str, top: str, root: str, scripts: Sequence[str]) -> tuple[str, str]:
     """The saved folder that holds the code, and where under the root it belongs."""
     if not os.listdir(f"{top}/code"):
         os.rmdir(f"{top}/code")
     if not scripts:
         return top, ""
-    script = os.path.relpath(scripts[0], workspace.root)
+    script = os.path.relpath(scripts[0], root)
     entries = os.listdir(top)
     for folder in [top, *([f"{top}/{entries[0]}"] if len(entries) == 1 else [])]:
         if os.path.isfile(f"{folder}/{script}"):

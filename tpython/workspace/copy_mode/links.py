@@ -9,6 +9,7 @@ from itertools import islice
 
 from tpython import paths
 from tpython.workspace.choose import folders_of
+from tpython.workspace.hook import LINK_FATES
 from tpython.workspace.layout import Workspace
 
 _LEVELS_ABOVE = 2
@@ -60,11 +61,41 @@ def stands_for(workspace: Workspace, path: str) -> str:
 
     It differs from `path` if the job has renamed the link.
     """
+    target = _target_of(workspace.copy_of(path))
+    return path if paths.inside(target, workspace.folder) else target
+
+
+def _target_of(link: str) -> str:
+    """Empty unless it is a link of ours."""
     try:
-        target = os.readlink(workspace.copy_of(path))
+        target = os.readlink(link)
     except OSError:
         return ""
-    if not target.startswith(f"{_MARK}/"):
-        return ""
-    target = target.removeprefix(_MARK)
-    return path if paths.inside(target, workspace.folder) else target
+    return target.removeprefix(_MARK) if target.startswith(f"{_MARK}/") else ""
+
+
+def fates(workspace: Workspace) -> tuple[set[str], dict[str, str]]:
+    """What the hook saw of our links.
+
+    Returns the files whose link the job has destroyed, and for each link that it has moved out of
+    the copy, the file behind it.
+    """
+    words = []
+    with suppress(FileNotFoundError), open(f"{workspace.folder}/{LINK_FATES}", "rb") as file:
+        words = os.fsdecode(file.read()).split("\0")
+    places = (word[1:] for word in words if word[:1] == ">")
+    targets = {p: _target_of(p) for p in places if not paths.inside(p, workspace.folder)}
+    moved = {
+        place: old
+        for place, old in targets.items()
+        if old not in ("", place)
+        and not paths.inside(old, workspace.folder)
+        and os.path.lexists(old)
+        and stands_for(workspace, old) != old
+    }
+    return {word[1:] for word in words if word[:1] == "-"}, moved
+
+
+def forget_fates(workspace: Workspace) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(f"{workspace.folder}/{LINK_FATES}")

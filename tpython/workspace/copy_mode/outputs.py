@@ -7,19 +7,14 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import NamedTuple
 
 from tpython import paths, text
 from tpython.errors import TpythonError
-from tpython.workspace import layout, links
 from tpython.workspace.choose import folders_of
-from tpython.workspace.layout import Manifest, Workspace
-
-
-class Report(NamedTuple):
-    moved: tuple[str, ...] = ()
-    notes: tuple[str, ...] = ()
-    complete: bool = True
+from tpython.workspace.closing import Report
+from tpython.workspace.copy_mode import links
+from tpython.workspace.copy_mode.manifest import Manifest, read_manifest, stamp, write_manifest
+from tpython.workspace.layout import Workspace
 
 
 def written(manifest: Manifest) -> Iterator[str]:
@@ -44,7 +39,7 @@ def written(manifest: Manifest) -> Iterator[str]:
                     pending.append(path)
             elif entry.is_file():
                 known = manifest.files.get(path[prefix:])
-                if known != layout.stamp(entry.path) or not paths.inside(path, workspace.root):
+                if known != stamp(entry.path) or not paths.inside(path, workspace.root):
                     yield path
 
 
@@ -54,19 +49,26 @@ def bring_back(folder: str, label: str) -> Report:
     failures: list[str] = []
     moved: list[str] = []
     try:
-        manifest = layout.read_manifest(folder)
+        manifest = read_manifest(folder)
         found = list(written(manifest))
+        destroyed, elsewhere = links.fates(manifest.workspace)
+        for place, old in elsewhere.items():  # The job moved a link out of the copy.
+            if os.path.islink(place):
+                _replace(old, place)
+                moved.append(place)
         renames = _renames(manifest.workspace, found)
         for path in [*renames, *(path for path in found if path not in renames)]:
             if failures and renames:
                 break  # What follows might overwrite a file that was to be renamed first.
             try:
-                notes += _move(manifest, path, label, renames)
+                notes += _move(manifest, path, label, renames, path in destroyed)
                 moved.append(path)
             except OSError as error:
                 failures.append(f"{path}: {error.strerror}")
-        if moved and not failures:
-            _mend(manifest, moved)
+        if not failures:
+            links.forget_fates(manifest.workspace)
+            if moved:
+                _mend(manifest, moved)
     except (OSError, TpythonError) as error:
         failures.append(str(error).partition("\n")[0].rstrip("."))
     if failures:
@@ -96,7 +98,10 @@ def _renames(workspace: Workspace, found: list[str]) -> dict[str, str]:
     return ordered
 
 
-def _move(manifest: Manifest, path: str, label: str, renames: dict[str, str]) -> list[str]:
+def _move(
+    manifest: Manifest, path: str, label: str, renames: dict[str, str], replaced: bool
+) -> list[str]:
+    """`replaced` says that the job is known to have destroyed its link to the project's file."""
     workspace = manifest.workspace
     copy = workspace.copy_of(path)
     if os.path.isdir(copy) and not os.path.islink(copy):
@@ -115,10 +120,19 @@ def _move(manifest: Manifest, path: str, label: str, renames: dict[str, str]) ->
         notes = [
             f"{path} changed both in the project and in the job's copy. The job's is {target}."
         ]
+    elif not replaced and _is_only_linked(manifest, path) and not _same(source, path):
+        os.rename(path, earlier := _beside(path, label))
+        notes = [f"the job wrote a new {path}. The earlier one is kept as {earlier}."]
     _replace(source, target)
     if source != copy:
         os.unlink(copy)
     return notes
+
+
+def _is_only_linked(manifest: Manifest, path: str) -> bool:
+    """Whether the copy had just a link to this file. Moving that away has saved no content."""
+    copied = os.path.relpath(path, manifest.workspace.root) in manifest.files
+    return not copied and os.path.isfile(path) and not os.path.islink(path)
 
 
 def _point_at_project(workspace: Workspace, link: str) -> None:
@@ -140,7 +154,7 @@ def _changed_too(manifest: Manifest, path: str) -> bool:
     if os.path.isdir(path) and not os.path.islink(path):
         return True
     if known := manifest.files.get(os.path.relpath(path, manifest.workspace.root)):
-        return layout.stamp(path) != known
+        return stamp(path) != known
     # The manifest is written again each time outputs come back.
     return (
         os.lstat(path).st_ctime_ns
@@ -182,7 +196,7 @@ def _mend(manifest: Manifest, moved: list[str]) -> None:
     for folder in {_new_folder(workspace, path, ours) for path in moved} - {""}:
         shutil.rmtree(workspace.copy_of(folder))  # Only links and empty folders are left in it.
         links.link(workspace, folder)
-    layout.write_manifest(manifest)
+    write_manifest(manifest)
 
 
 def _new_folder(workspace: Workspace, path: str, ours: set[str]) -> str:
@@ -195,17 +209,3 @@ def _new_folder(workspace: Workspace, path: str, ours: set[str]) -> str:
         found = path if os.path.isdir(copy) and not os.path.islink(copy) else found
         path = os.path.dirname(path)
     return found
-
-
-def close(folder: str, label: str, *, keep: bool = False) -> Report:
-    """Bring the outputs back, then remove the workspace if nothing in it would be lost."""
-    if not os.path.isdir(folder):
-        return Report()
-    report = bring_back(folder, label)
-    if report.complete and not keep:
-        # Under another name, a removal that is cut short is not taken for a damaged workspace.
-        doomed = f"{folder}.done"
-        with suppress(OSError):
-            os.rename(folder, doomed)
-            shutil.rmtree(doomed, ignore_errors=True)
-    return report

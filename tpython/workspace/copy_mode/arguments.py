@@ -1,0 +1,72 @@
+"""Point a job's arguments at the copies of the configs that they name."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+from tpython.workspace import kinds
+from tpython.workspace.configs import named
+from tpython.workspace.copy_mode.manifest import Manifest, stamp
+
+
+def _suspects(manifest: Manifest) -> dict[str, str]:
+    """The frozen copy of each config that may not be what the project holds now, by real path."""
+    workspace = manifest.workspace
+    copies = {path: workspace.named_copy_of(path) for path in manifest.named}
+    for name, known in manifest.files.items():
+        path = workspace.path_of(name)
+        if kinds.suffix(name) in kinds.CONFIG and stamp(path) != known:
+            copies[path] = workspace.copy_of(path)
+    return copies
+
+
+def all_frozen(manifest: Manifest, args: Sequence[str], cwd: str) -> dict[int, str]:
+    """Each argument that names a frozen config, pointed at the copy, by position."""
+    copies = ((at, head, _copy(manifest, path)) for at, (head, path) in named(args, cwd).items())
+    return {at: head + copy for at, head, copy in copies if copy}
+
+
+def frozen_arguments(
+    manifest: Manifest, args: Sequence[str], cwd: str
+) -> tuple[dict[int, str], list[str]]:
+    """The arguments to point at the copy, by position, and the configs that differ."""
+    files = {at: path for at, (_, path) in named(args, cwd).items()}
+    copies = _suspects(manifest) | {path: _copy(manifest, path) for path in files.values()}
+    changed = _differing(copies)
+    # Alone in its folder, a named copy cannot find the files that it includes. So it is used only
+    # if it has changed itself.
+    frozen = {
+        at: arg
+        for at, arg in all_frozen(manifest, args, cwd).items()
+        if files[at] in changed or (changed and files[at] not in manifest.named)
+    }
+    return frozen, changed
+
+
+def edited(manifest: Manifest, names: Sequence[str], cwd: str) -> list[str]:
+    """The real paths of those of these files that differ from their frozen copies."""
+    files = (os.path.realpath(os.path.join(cwd, name)) for name in names)
+    return _differing({path: _copy(manifest, path) for path in files})
+
+
+def _differing(copies: dict[str, str]) -> list[str]:
+    return [path for path, copy in copies.items() if copy and _content(path) != _content(copy)]
+
+
+def _copy(manifest: Manifest, path: str) -> str:
+    workspace = manifest.workspace
+    for form in (path, os.path.realpath(path)):
+        if form in manifest.named:
+            return workspace.named_copy_of(form)
+        if os.path.relpath(form, workspace.root) in manifest.files:
+            return workspace.copy_of(form)
+    return ""
+
+
+def _content(path: str) -> bytes | None:
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except OSError:
+        return None

@@ -1,0 +1,30 @@
+"""Make a private copy of the project from a snapshot."""
+
+from __future__ import annotations
+
+import os
+
+from tpython.workspace.copy_mode import links
+from tpython.workspace.copy_mode.manifest import Manifest, stamps, write_manifest
+from tpython.workspace.layout import Workspace
+from tpython.workspace.snapshot import Snapshot
+
+
+def make(workspace: Workspace, snapshot: Snapshot, configs: tuple[str, ...]) -> None:
+    """`configs` are those that the job's arguments name."""
+    files = snapshot.under_root()
+    snapshot.export(workspace.code)
+    links.add(workspace, frozenset(files), with_code=not workspace.restored)
+    named = [path for path in configs if path in snapshot.files]
+    for path in named:
+        snapshot.export_file(path, workspace.named_copy_of(path))
+    _write_hook(workspace)
+    write_manifest(Manifest(workspace, stamps(workspace.code, files), tuple(named)))
+
+
+def _write_hook(workspace: Workspace) -> None:
+    with open(f"{os.path.dirname(os.path.dirname(__file__))}/hook.py", encoding="utf-8") as file:
+        hook = file.read()
+    os.mkdir(workspace.hook)
+    with open(f"{workspace.hook}/sitecustomize.py", "w", encoding="utf-8") as file:
+        file.write(f"{hook}\n\ninstall({workspace.root!a}, {workspace.folder!a})\n")

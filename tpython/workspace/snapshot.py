@@ -1,0 +1,252 @@
+"""Make and read snapshots: a project's code at one moment, as plain files that never change.
+
+A snapshot's folder holds only the files that no earlier snapshot had. Its manifest says in which
+snapshot's folder each file lies.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from tpython import locks, paths, store
+from tpython.workspace.choose import folders_of
+from tpython.workspace.in_job import system
+
+VERSION = 2
+_BLOCK = 4096
+# The project's file had this size, modification time, change time and inode. Then come whether
+# those times prove its content, and the snapshot whose folder has the copy.
+Entry = tuple[int, int, int, int, bool, str]
+
+
+class Snapshot(NamedTuple):
+    """`files` goes by the path under the root, or by the absolute path for a file outside it."""
+
+    name: str
+    root: str
+    files: dict[str, Entry]
+    base: str = ""  # The snapshot whose manifest has all that this one's leaves out.
+    differing: frozenset[str] = frozenset()  # The names in which it differs from that one.
+
+    @property
+    def folder(self) -> str:
+        return f"{folder()}/{self.name}"
+
+    def under_root(self) -> list[str]:
+        return [name for name in self.files if name[0] != "/"]
+
+    def copies(self) -> dict[str, str]:
+        top = folder()
+        return {name: _place(f"{top}/{entry[5]}", name) for name, entry in self.files.items()}
+
+    def copy_of(self, name: str) -> str:
+        return _place(f"{folder()}/{self.files[name][5]}", name)
+
+    def needs(self) -> set[str]:
+        """The snapshots whose folders it cannot do without."""
+        return {self.name, self.base or self.name, *(entry[5] for entry in self.files.values())}
+
+    def missing(self) -> list[str]:
+        """The files whose copies have gone, or have another size."""
+        found = ((name, system.look(copy)) for name, copy in self.copies().items())
+        return [name for name, info in found if not info or info.st_size != self.files[name][0]]
+
+    def export(self, target: str, *, linked: bool = False) -> None:
+        """Make a folder with all the code under the root. Nobody may write to `linked` files."""
+        names = self.under_root()
+        for above in sorted(folders_of(names)):
+            os.makedirs(f"{target}/{above}", exist_ok=True)
+        for name in names:
+            if not (linked and system.attempt(os.link, self.copy_of(name), f"{target}/{name}")):
+                self.export_file(name, f"{target}/{name}")
+
+    def export_file(self, name: str, target: str) -> None:
+        import shutil
+
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        shutil.copy2(self.copy_of(name), target)
+        if modified := self.files[name][1]:
+            os.utime(target, ns=(modified, modified))
+
+
+def folder() -> str:
+    return f"{paths.home()}/snapshots"
+
+
+def _place(top: str, name: str) -> str:
+    return f"{top}/outside{name}" if name[0] == "/" else f"{top}/code/{name}"
+
+
+def size_of(name: str) -> int | None:
+    """The bytes in a snapshot's own folder, which its name gives. None if it is no such name."""
+    token, _, kib = name.partition("-")
+    return int(kib) << 10 if len(token) == 12 and kib.isascii() and kib.isdigit() else None
+
+
+@contextmanager
+def locked(*, alone: bool = False) -> Iterator[bool]:
+    """Keep snapshots from being pruned. With `alone`, yields False if anyone else does so."""
+    fd = locks.open_file(f"{paths.private(folder())}/lock")
+    try:
+        yield locks.take(fd, wait=not alone, shared=not alone)
+    finally:
+        locks.release(fd)
+
+
+@contextmanager
+def scratch_folder() -> Iterator[str]:
+    """A temporary folder on the snapshots' disk. The caller holds `locked`."""
+    import tempfile
+
+    with tempfile.TemporaryDirectory(".scratch", dir=paths.private(folder())) as scratch:
+        yield scratch
+
+
+def read(name: str) -> Snapshot:
+    """Raises FileNotFoundError if it has been pruned, or UnreadableError."""
+    path = f"{folder()}/{name}/manifest.json"
+    data = store.read(path, newest=VERSION)
+    with store.understanding(path):
+        own, base = data["files"], data.get("base", "")
+        files = read(base).files if base else {}
+        files.update((name, tuple(entry)) for name, entry in own.items() if entry)
+        for name_gone in (name for name, entry in own.items() if not entry):
+            files.pop(name_gone, None)
+        return Snapshot(name, data["root"], files, base, frozenset(own if base else ()))
+
+
+def mark_used(snapshot: Snapshot) -> None:
+    """Pruning takes first what has been used least recently."""
+    os.utime(snapshot.folder)
+
+
+def take(root: str, names: Iterable[str], staged: Mapping[str, str] | None = None) -> Snapshot:
+    """Freeze the project's files of these names, and the `staged` ones in place of the project's.
+
+    The staged files are moved. The caller holds `locked`.
+    """
+    latest = _latest(root)
+    files, new = _reuse(latest, names)
+    unstamped = {}
+    for name, path in (staged or {}).items():
+        if name in latest.files and _same_content(path, latest.copy_of(name)):
+            files[name] = latest.files[name]
+        else:
+            unstamped[name] = path
+    if latest.name and not (new or unstamped) and files == latest.files:
+        mark_used(latest)
+        return latest
+    sizes = [*(entry[0] for entry in new.values()), *map(os.path.getsize, unstamped.values())]
+    blocks = sum(-(-size // _BLOCK) for size in sizes) + len(folders_of([*new, *unstamped])) + 2
+    made = Snapshot(f"{paths.token()}-{blocks * _BLOCK >> 10}", root, files)
+    try:
+        os.mkdir(made.folder, 0o700)
+        _copy_in(made, new)
+        for name, path in unstamped.items():
+            files[name] = (os.path.getsize(path), 0, 0, 0, False, made.name)
+            os.makedirs(os.path.dirname(made.copy_of(name)), exist_ok=True)
+            os.rename(path, made.copy_of(name))
+        made = _write_manifest(made, latest)
+    except BaseException:
+        import shutil
+
+        shutil.rmtree(made.folder, ignore_errors=True)
+        raise
+    if staged is None or not latest.name:
+        store.write_bytes(_latest_path(root), made.name.encode())
+    return made
+
+
+def _latest_path(root: str) -> str:
+    return f"{paths.private(f'{folder()}/latest')}/{zlib.crc32(os.fsencode(root)):08x}"
+
+
+def _latest(root: str) -> Snapshot:
+    """The root's last snapshot, or an empty one."""
+    with suppress(OSError, ValueError, store.UnreadableError):
+        found = read(system.read_file(_latest_path(root)).decode())
+        if found.root == root:
+            return found
+    return Snapshot("", root, {})
+
+
+def _reuse(latest: Snapshot, names: Iterable[str]) -> tuple[dict[str, Entry], dict[str, Entry]]:
+    """The entries of the files that `latest` has a copy of, and of those that must be copied."""
+    kept: dict[str, Entry] = {}
+    new: dict[str, Entry] = {}
+    prefix, copies, now = f"{latest.root.rstrip('/')}/", latest.copies(), system.file_time()
+    for name in names:
+        path = name if name[0] == "/" else prefix + name
+        try:
+            info = os.stat(path)
+        except OSError:
+            continue
+        stamp = (info.st_size, info.st_mtime_ns, info.st_ctime_ns, info.st_ino)
+        old = latest.files.get(name)
+        copy = old and system.look(copies[name])
+        usable = copy and copy.st_size == info.st_size and copy.st_mode == info.st_mode
+        if old and usable and old[4] and old[:4] == stamp:
+            kept[name] = old
+        elif stat.S_ISREG(info.st_mode):
+            trusted = system.is_settled(info.st_ctime_ns, now)
+            if old and usable and _same_content(path, copies[name]):
+                kept[name] = (*stamp, trusted, old[5])
+            else:
+                new[name] = (*stamp, trusted, "")
+    return kept, new
+
+
+def _same_content(one: str, other: str) -> bool:
+    try:
+        same_mode = os.stat(one).st_mode == os.stat(other).st_mode
+        return same_mode and system.read_file(one) == system.read_file(other)
+    except OSError:
+        return False
+
+
+def _copy_in(made: Snapshot, new: dict[str, Entry]) -> None:
+    """Copy files into a snapshot's folder, and add their entries."""
+    if not new:
+        return
+    from tpython.workspace import copying
+
+    inside = [name for name in new if name[0] != "/"]
+    outside = [name[1:] for name in new if name[0] == "/"]
+    waits = []
+    for source, part, names in ((made.root, "code", inside), ("", "outside", outside)):
+        if names:
+            for above in sorted(folders_of(names)):
+                os.mkdir(f"{made.folder}/{part}/{above}")
+            waits.append(copying.start(source, f"{made.folder}/{part}", names))
+    for wait in waits:
+        wait()
+    top = made.folder
+    for name, (size, modified, changed, inode, trusted, _) in new.items():
+        if copy := system.look(_place(top, name)):  # Or it has just gone, or cannot be read.
+            after = system.look(os.path.join(made.root, name))
+            steady = bool(after and (after.st_ctime_ns, copy.st_size) == (changed, size))
+            made.files[name] = (
+                copy.st_size,
+                modified,
+                changed,
+                inode,
+                trusted and steady,
+                made.name,
+            )
+
+
+def _write_manifest(made: Snapshot, latest: Snapshot) -> Snapshot:
+    """List only what differs from an earlier manifest, for as long as that is little."""
+    changed = {name for name, entry in made.files.items() if latest.files.get(name) != entry}
+    differing = changed | (latest.files.keys() - made.files.keys()) | latest.differing
+    data: store.Json = {"root": made.root, "files": made.files}
+    if latest.name and len(differing) <= len(made.files) // 8:
+        made = made._replace(base=latest.base or latest.name, differing=frozenset(differing))
+        data |= {"base": made.base, "files": {name: made.files.get(name) for name in differing}}
+    store.write(f"{made.folder}/manifest.json", data, version=VERSION)
+    return made
