@@ -14,9 +14,10 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 from bed import simgpu
 from bed.lab import Lab, User
-from benchmarks import launching, queueing, training
+from benchmarks import freezing, launching, queueing, training
 
-BENCHMARKS = {run.__name__: run for group in (launching, queueing, training) for run in group.ALL}
+GROUPS = (launching, freezing, queueing, training)
+BENCHMARKS = {run.__name__: run for group in GROUPS for run in group.ALL}
 
 
 def main() -> int:

@@ -246,7 +246,7 @@ def test_rerun_repeats_code_environment_and_arguments(me):
     assert again.stdout == "old 1 hush-2 ['a', 'b']\n"
     assert me.run("rerun", "1", "--fresh_code").stdout == "new\n"
     assert "+print('new')" in me.run("diff", "1").stdout
-    assert len(list(me.state.glob("code/*.tar"))) == 2
+    assert len(list(me.state.glob("snapshots/*/code/main.py"))) == 2
 
 
 def test_saved_code_is_pruned_oldest_first_and_logs_are_not(me):

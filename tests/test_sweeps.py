@@ -259,15 +259,16 @@ def test_hydra_points_that_would_share_a_folder_are_warned_of(me):
     assert "Hydra" not in me.run("sweep", "h.toml", "--wait", "--again").stderr
 
 
-def test_a_line_whose_script_has_changed_since_says_so(me):
+def test_a_line_whose_script_has_changed_since_runs_the_frozen_one(me):
     me.write("train.py", "print('old')")
     me.write("lines.txt", "python train.py --lr 1\npython probe.py")
     me.run("sweep", "lines.txt", "--hold")
     me.write("train.py", "print('new')")
     me.run("release", "lines")
     me.run("wait", "lines")
-    assert f"changed since the code was frozen: {me.project}/train.py" in me.log(1)
-    assert "changed since" not in me.log(2)
+    assert "old" in me.log(1).splitlines()
+    assert "train.py has changed" in me.log(1)
+    assert "changed" not in me.log(2)
 
 
 def test_the_stored_code_can_be_run_with_new_arguments(me):

@@ -45,7 +45,7 @@ def start(user: User) -> Iterator[Result]:
     )
     yield Result("`--basic`, over `python -c pass`", basic / python, against(basic, python), 6)
     work = "Launch to the first line in a 300-file git project, over `python -c pass`"
-    yield Result(work, launch / python, against(launch, python), 15)
+    yield Result(work, launch / python, against(launch, python), 10)
     work = "The same beside 100,000 ignored files, over without"
     yield Result(work, with_data / launch, against(with_data, launch), 1.15)
 
@@ -61,8 +61,17 @@ def large(user: User) -> Iterator[Result]:
         shutil.rmtree(user.project / "copy")
         return took
 
-    ours, theirs, tenth = medians(7, first_line(user, big), rsync, first_line(user, small))
-    work = "Launch with 5,000 files (50 MB) beside 100,000 ignored, over `git ls-files` into rsync"
+    def first_launch(where: str):
+        def run() -> float:
+            shutil.rmtree(user.state / "snapshots", ignore_errors=True)
+            return first_line(user, where)()
+
+        return run
+
+    ours, theirs, tenth = medians(7, first_launch(big), rsync, first_launch(small))
+    work = (
+        "First launch of 5,000 files (50 MB) beside 100,000 ignored, over `git ls-files` into rsync"
+    )
     yield Result(work, ours / theirs, against(ours, theirs), 1.3)
     yield Result("The same, over a tenth of the files", ours / tenth, against(ours, tenth), 11)
 

@@ -64,7 +64,7 @@ def _finish(folder: str) -> int:
 
     workspace = closing.read(folder)
     if workspace.in_place:
-        _files_of(workspace).end(text.say, with_python=False)
+        _files_of(workspace).end(text.say)
         if workspace.kept_code:
             text.say(f"the job's code is kept in {workspace.kept_code}.")
     report = closing.close(folder, os.path.basename(folder), keep_copy=workspace.keep)

@@ -26,6 +26,7 @@ from tpython.sharing.admission import Demand
 from tpython.sharing.broker import Broker, Grant, Scene
 from tpython.sharing.notices import Claim, Waiter
 from tpython.sharing.wakeup import Wakeup
+from tpython.workspace import hook_folder
 
 _LOOK_EVERY = 3.0
 _SETTLED_AFTER = 0.05  # A wait that is shorter than this is not worth publishing.
@@ -47,6 +48,7 @@ def serve() -> None:
         "jobs.notify",
     ):
         import_module(f"tpython.{module}")
+    hook_folder.hook_sources()
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     with suppress(OSError):
         os.sched_setaffinity(0, range(os.sysconf("SC_NPROCESSORS_CONF")))

@@ -82,7 +82,7 @@ def _report_files(job: Job, submission: Submission, say: Say) -> None:
         if (workspace := workspace_of(job, submission)) and workspace.in_place:
             files = JobFiles(workspace, str(job.id))
             files.reported.update(job.changed_configs)
-            files.end(say, with_python=False)
+            files.end(say)
 
 
 def workspace_of(job: Job, submission: Submission) -> Workspace | None:

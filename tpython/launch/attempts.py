@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from tpython.command import ranks
 from tpython.errors import CANNOT_START, NOT_EXECUTABLE, TpythonError
 from tpython.jobs.records import Job
-from tpython.launch import code, demand, hints, scripts
+from tpython.launch import demand, hints, scripts
 from tpython.launch.start import Ready, Start
 from tpython.launch.watch import Watch
 from tpython.process import signals
@@ -66,7 +66,7 @@ def run(
         say(f"exit code {signals.shell_code(exit_code)}; retry {attempt} of {request.retries}.")
     watch.stop(succeeded=not exit_code and not stopped)
     if files:
-        files.end(say, with_python=not code.is_all_python(job))
+        files.end(say)
     if damage:
         say(f"{damage}, so the job was stopped.")
     elif exit_code and (hint := hints.after_failure(request, exit_code, supervisor.streams.tail)):

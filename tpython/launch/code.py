@@ -195,15 +195,8 @@ def begin_run(job: Job, context: Context, workspace: Workspace, *, late: bool) -
         return Begun(None, frozen, changed, changed_note(changed) if changed else "")
     files, command = JobFiles(workspace, str(job.id)), typed_command(request, job.program)
     files.begin(runs_programs=files.may_change_files(command, context.cwd))
-    changed = files.changed(with_python=not is_all_python(job)) if compares else []
+    changed = files.changed() if compares else []
     return Begun(files, {}, changed, files.changed_note(changed) if changed else "")
-
-
-def is_all_python(job: Job) -> bool:
-    """Whether the hook is in the job's own process."""
-    return job.request.is_python and not commands.skips_hook(
-        typed_command(job.request, job.program)
-    )
 
 
 def changed_note(changed: Sequence[str]) -> str:

@@ -167,7 +167,7 @@ def _reopen(folder: str) -> Snapshot:
         lacking = "its manifest"
     if lacking:
         raise TpythonError(
-            f"the saved code in {folder} is not whole: it lacks {lacking}.",
+            f"that run's code is no longer kept whole (see saved_code_cap): it lacks {lacking}.",
             "Add --fresh_code to run today's code.",
         )
     snapshot.mark_used(found)

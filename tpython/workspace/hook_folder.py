@@ -7,6 +7,7 @@ import os
 import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 
 from tpython import environment, paths, store
 from tpython.workspace import configs, kinds, layout, snapshot
@@ -147,13 +148,19 @@ def _was_searched(path: str, choices: Mapping[str, Choice]) -> bool:
     return any(paths.inside(path, top) for top in choices)
 
 
-def _runtime() -> str:
-    """A lasting copy of the hook's code, which neither an upgrade nor a job's end takes away."""
+@cache
+def hook_sources() -> dict[str, bytes]:
+    """The hook's files. A process that may outlast an upgrade reads them when it starts."""
     here = os.path.dirname(os.path.abspath(__file__))
     names = ["hook.py", *(f"in_job/{name}" for name in sorted(os.listdir(f"{here}/in_job")))]
     sources = {name: system.read_file(f"{here}/{name}") for name in names if "." in name}
+    return sources | {"__init__.py": b""}
+
+
+def _runtime() -> str:
+    """A lasting copy of the hook's code, which neither an upgrade nor a job's end takes away."""
+    sources = hook_sources()
     runtime = f"{os.path.realpath(paths.home())}/hooks/{zlib.crc32(b''.join(sources.values())):08x}"
-    sources["__init__.py"] = b""
     for name, content in sources.items():
         if not os.path.exists(target := f"{runtime}/_tpython/{name}"):
             paths.private(os.path.dirname(target))

@@ -34,6 +34,7 @@ class JobFiles:
             cause = f"the job's frozen code is missing or damaged: {workspace.folder}."
             raise TpythonError(cause, _LAUNCH_AGAIN) from None
         self.folder = self.view.journal.folder
+        self.runs_programs = False  # If not, all that reads Python files has the hook.
         self.told: set[tuple[str, str]] = set()
         self.reported: set[str] = set()
 
@@ -48,20 +49,21 @@ class JobFiles:
 
     def begin(self, *, runs_programs: bool) -> None:
         """Start a run, the first or one after a requeue."""
+        self.runs_programs = runs_programs
         self.view.journal.create()
         shell = Activity(self.view, 0)
         shell.forget_earlier_run()
         if runs_programs:
             shell.enter(activity.WAITS_FOR_PROGRAM)
 
-    def changed(self, *, with_python: bool) -> list[str]:
+    def changed(self) -> list[str]:
         """The files that the job gets frozen although they differ. Each is returned only once.
 
         Raises TpythonError if the snapshot lacks one of them.
         """
         view, found = self.view, []
         for path, entry in view.files.items():
-            if (with_python or not path.endswith(".py")) and path not in self.reported:
+            if (self.runs_programs or not path.endswith(".py")) and path not in self.reported:
                 now = system.look(path)
                 if view.is_unchanged(path, now) or view.is_own(path, now):
                     continue
@@ -92,12 +94,12 @@ class JobFiles:
         """Why a process of the job gave up, if one did."""
         return system.decode(system.read_if_there(f"{self.folder}/broken"))
 
-    def end(self, say: Callable[[str], None], *, with_python: bool) -> None:
+    def end(self, say: Callable[[str], None]) -> None:
         """Record what the job's last program has changed, and say all that is left to say."""
         with suppress(OSError, TpythonError):
             Activity(self.view, 0).close_window()
             for note in self.new_notes():
                 say(note)
             self.reported.update(path for path, _ in self.told)
-            if changed := self.changed(with_python=with_python):
+            if changed := self.changed():
                 say(self.changed_note(changed))

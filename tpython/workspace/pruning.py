@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from tpython import paths, store
 from tpython.workspace import archive, hook_folder, snapshot
+from tpython.workspace.snapshot import Entry
 
 _ROOM = 0.9  # Pruning reads every manifest, so it makes room for many launches.
 
@@ -20,29 +21,37 @@ def prune(cap_mib: int, needed: Callable[[], Collection[str]]) -> int:
     with snapshot.locked(alone=True) as alone:
         if not alone:  # A launch is taking or reusing one. The next launch prunes.
             return 0
-        sizes = _sizes()
-        in_use = (f"{snapshot.folder()}/{name}" for name in hook_folder.snapshots_in_use())
+        sizes, kept = _sizes(), _Kept()
         try:
-            kept = {part for path in (*needed(), *in_use) for part in _parts(path)}
-        except store.UnreadableError:
-            return 0
-        room = _ROOM * (cap_mib << 20) - sum(sizes.get(path, 0) for path in kept)
-        for path in sorted(sizes, key=os.path.getmtime, reverse=True):
-            with suppress(store.UnreadableError):
-                more = _parts(path) - kept
-                if (room := room - sum(sizes.get(part, 0) for part in more)) < 0:
+            in_use = [f"{snapshot.folder()}/{name}" for name in hook_folder.snapshots_in_use()]
+            for path in (*needed(), *in_use):
+                kept.add(path, float("inf"))
+            for path in sorted(sizes, key=os.path.getmtime, reverse=True):
+                if not kept.add(path, _ROOM * (cap_mib << 20)):
                     break
-                kept |= more
-        doomed = sizes.keys() - kept
-        scratch = (name for name in os.listdir(snapshot.folder()) if name.endswith(".scratch"))
-        for path in (*doomed, *(f"{snapshot.folder()}/{name}" for name in scratch)):
-            _remove(path)
-        return len(doomed)
+        except store.UnreadableError:  # What it needs cannot be told.
+            return 0
+        doomed = sizes.keys() - kept.whole
+        left = {os.path.basename(path): kept.trim(path) for path in doomed}
+        trimmed = {name: size for name, size in left.items() if size}
+        store.write(_trimmed_path(), {"sizes": trimmed}, version=snapshot.VERSION)
+        for name in os.listdir(snapshot.folder()):
+            if name.endswith(".scratch"):
+                shutil.rmtree(f"{snapshot.folder()}/{name}", ignore_errors=True)
+        return sum(left[os.path.basename(path)] < sizes[path] for path in doomed)
+
+
+def _trimmed_path() -> str:
+    """Has the sizes of the folders that stay only for files which later snapshots share."""
+    return f"{snapshot.folder()}/trimmed.json"
 
 
 def _sizes() -> dict[str, int]:
-    top = snapshot.folder()
-    sizes = {f"{top}/{n}": size for n in paths.names_in(top) if (size := snapshot.size_of(n))}
+    top, trimmed = snapshot.folder(), {}
+    with suppress(FileNotFoundError, store.UnreadableError):
+        trimmed = store.read(_trimmed_path(), snapshot.VERSION).get("sizes", {})
+    named = ((name, snapshot.size_of(name)) for name in paths.names_in(top))
+    sizes = {f"{top}/{name}": trimmed.get(name, size) for name, size in named if size}
     for name in paths.names_in(archive.folder()):
         with suppress(FileNotFoundError):
             if name.endswith(".tar"):
@@ -50,18 +59,55 @@ def _sizes() -> dict[str, int]:
     return sizes
 
 
-def _parts(path: str) -> set[str]:
-    """What must stay if this snapshot or archive does. Nothing, for one that is not whole."""
-    if path.endswith(".tar"):
-        return {path}
-    try:
-        needs = snapshot.read(os.path.basename(path)).needs()
-    except FileNotFoundError:
-        return set()
-    return {f"{snapshot.folder()}/{name}" for name in needs}
+class _Kept:
+    """The snapshots and archives that stay whole, and every file that they need."""
 
+    def __init__(self) -> None:
+        self.whole: set[str] = set()
+        self.files: dict[str, dict[str, int]] = {}  # Sizes, by the snapshot whose folder has them.
+        self.size = 0
+        # For each base manifest, the entries that no kept snapshot uses so far.
+        self.unused: dict[str, dict[str, Entry | None]] = {}
 
-def _remove(path: str) -> None:
-    with suppress(OSError):
-        os.unlink(path if path.endswith(".tar") else f"{path}/manifest.json")
-    shutil.rmtree(path, ignore_errors=True)
+    def add(self, path: str, most: float) -> bool:
+        """False if the total would pass `most`."""
+        name = os.path.basename(path)
+        try:
+            if path in self.whole:
+                return True
+            base, own = ("", {}) if name.endswith(".tar") else snapshot.read_own(name)[1:]
+            if base and base not in self.unused:
+                self.unused[base] = snapshot.read_own(base)[2]
+            cost = os.path.getsize(path if name.endswith(".tar") else f"{path}/manifest.json")
+        except FileNotFoundError:
+            return True
+        unused = self.unused.get(base, {})
+        entries = {
+            n: e for n, e in (unused | own).items() if e and n not in self.files.get(e[5], ())
+        }
+        cost += snapshot.disk_size({name: entry[0] for name, entry in entries.items()})
+        if self.size + cost > most:
+            return False
+        self.size += cost
+        self.whole.add(path)
+        for file, entry in entries.items():
+            self.files.setdefault(entry[5], {})[file] = entry[0]
+        if base:
+            self.files.setdefault(base, {})
+            self.unused[base] = {file: entry for file, entry in unused.items() if file in own}
+        return True
+
+    def trim(self, path: str) -> int:
+        """Remove all of a snapshot or an archive that is not needed. Returns the size that stays."""
+        name = os.path.basename(path)
+        if name not in self.files:
+            with suppress(OSError):
+                os.unlink(path if name.endswith(".tar") else f"{path}/manifest.json")
+            shutil.rmtree(path, ignore_errors=True)
+            return 0
+        with suppress(FileNotFoundError, store.UnreadableError):
+            for file, entry in snapshot.read_own(name)[2].items():
+                if entry and entry[5] == name and file not in self.files[name]:
+                    with suppress(FileNotFoundError):
+                        os.unlink(snapshot.place(path, file))
+        return snapshot.disk_size(self.files[name])

@@ -42,14 +42,10 @@ class Snapshot(NamedTuple):
 
     def copies(self) -> dict[str, str]:
         top = folder()
-        return {name: _place(f"{top}/{entry[5]}", name) for name, entry in self.files.items()}
+        return {name: place(f"{top}/{entry[5]}", name) for name, entry in self.files.items()}
 
     def copy_of(self, name: str) -> str:
-        return _place(f"{folder()}/{self.files[name][5]}", name)
-
-    def needs(self) -> set[str]:
-        """The snapshots whose folders it cannot do without."""
-        return {self.name, self.base or self.name, *(entry[5] for entry in self.files.values())}
+        return place(f"{folder()}/{self.files[name][5]}", name)
 
     def missing(self) -> list[str]:
         """The files whose copies have gone, or have another size."""
@@ -78,8 +74,15 @@ def folder() -> str:
     return f"{paths.home()}/snapshots"
 
 
-def _place(top: str, name: str) -> str:
+def place(top: str, name: str) -> str:
+    """Where the snapshot's folder `top` has its copy of a file."""
     return f"{top}/outside{name}" if name[0] == "/" else f"{top}/code/{name}"
+
+
+def disk_size(sizes: Mapping[str, int]) -> int:
+    """About how much a snapshot's folder takes with files of these sizes."""
+    blocks = sum(-(-size // _BLOCK) for size in sizes.values()) + len(folders_of(sizes)) + 2
+    return blocks * _BLOCK
 
 
 def size_of(name: str) -> int | None:
@@ -109,15 +112,19 @@ def scratch_folder() -> Iterator[str]:
 
 def read(name: str) -> Snapshot:
     """Raises FileNotFoundError if it has been pruned, or UnreadableError."""
+    root, base, own = read_own(name)
+    entries = read_own(base)[2] | own if base else own
+    files = {file: entry for file, entry in entries.items() if entry}
+    return Snapshot(name, root, files, base, frozenset(own if base else ()))
+
+
+def read_own(name: str) -> tuple[str, str, dict[str, Entry | None]]:
+    """One manifest's root, base and entries. None stands for a file that only the base has."""
     path = f"{folder()}/{name}/manifest.json"
     data = store.read(path, newest=VERSION)
     with store.understanding(path):
-        own, base = data["files"], data.get("base", "")
-        files = read(base).files if base else {}
-        files.update((name, tuple(entry)) for name, entry in own.items() if entry)
-        for name_gone in (name for name, entry in own.items() if not entry):
-            files.pop(name_gone, None)
-        return Snapshot(name, data["root"], files, base, frozenset(own if base else ()))
+        entries = {file: entry and tuple(entry) for file, entry in data["files"].items()}
+        return data["root"], data.get("base", ""), entries
 
 
 def mark_used(snapshot: Snapshot) -> None:
@@ -141,9 +148,9 @@ def take(root: str, names: Iterable[str], staged: Mapping[str, str] | None = Non
     if latest.name and not (new or unstamped) and files == latest.files:
         mark_used(latest)
         return latest
-    sizes = [*(entry[0] for entry in new.values()), *map(os.path.getsize, unstamped.values())]
-    blocks = sum(-(-size // _BLOCK) for size in sizes) + len(folders_of([*new, *unstamped])) + 2
-    made = Snapshot(f"{paths.token()}-{blocks * _BLOCK >> 10}", root, files)
+    sizes = {name: entry[0] for name, entry in new.items()}
+    sizes |= {name: os.path.getsize(path) for name, path in unstamped.items()}
+    made = Snapshot(f"{paths.token()}-{disk_size(sizes) >> 10}", root, files)
     try:
         os.mkdir(made.folder, 0o700)
         _copy_in(made, new)
@@ -227,7 +234,7 @@ def _copy_in(made: Snapshot, new: dict[str, Entry]) -> None:
         wait()
     top = made.folder
     for name, (size, modified, changed, inode, trusted, _) in new.items():
-        if copy := system.look(_place(top, name)):  # Or it has just gone, or cannot be read.
+        if copy := system.look(place(top, name)):  # Or it has just gone, or cannot be read.
             after = system.look(os.path.join(made.root, name))
             steady = bool(after and (after.st_ctime_ns, copy.st_size) == (changed, size))
             made.files[name] = (

@@ -6,6 +6,7 @@ import os
 
 from tpython.workspace.copy_mode import links
 from tpython.workspace.copy_mode.manifest import Manifest, stamps, write_manifest
+from tpython.workspace.hook_folder import hook_sources
 from tpython.workspace.layout import Workspace
 from tpython.workspace.snapshot import Snapshot
 
@@ -23,8 +24,7 @@ def make(workspace: Workspace, snapshot: Snapshot, configs: tuple[str, ...]) -> 
 
 
 def _write_hook(workspace: Workspace) -> None:
-    with open(f"{os.path.dirname(os.path.dirname(__file__))}/hook.py", encoding="utf-8") as file:
-        hook = file.read()
+    hook = hook_sources()["hook.py"].decode()
     os.mkdir(workspace.hook)
     with open(f"{workspace.hook}/sitecustomize.py", "w", encoding="utf-8") as file:
         file.write(f"{hook}\n\ninstall({workspace.root!a}, {workspace.folder!a})\n")

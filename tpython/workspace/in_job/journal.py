@@ -39,6 +39,10 @@ class Journal:
             path = system.parent_of(path)
         return False
 
+    def paths(self) -> list[str]:
+        self._catch_up()
+        return list(self.changes)
+
     def own(self, path: str, count: int = 1) -> None:
         """A count of -1 takes back a change that has failed."""
         if not self._append("changed", f"{'+' if count > 0 else '-'}{path}"):

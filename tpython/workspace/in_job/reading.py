@@ -42,7 +42,7 @@ class Reading:
         self.view = view
 
     def _copy_to_read(self, text: str, dir_fd: int | None = None) -> str:
-        relative = not text.startswith("/") and not _is_for_shutil()
+        relative = not text.startswith("/") and dir_fd is None and not _is_for_shutil()
         return self.view.copy_for(self.view.locate(text, dir_fd), True, relative)
 
     def wrap_open(self, original: Call, for_writing: Call) -> Call:

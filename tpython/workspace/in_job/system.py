@@ -65,6 +65,20 @@ def is_file(info: os.stat_result | None) -> bool:
     return info is not None and info.st_mode & 0o170000 == 0o100000
 
 
+def is_link(info: os.stat_result) -> bool:
+    return info.st_mode & 0o170000 == 0o120000
+
+
+def readlink_fully(path: str) -> str:
+    """Where a chain of links ends. Nothing need be there."""
+    for _ in range(40):
+        try:
+            path = os.path.join(parent_of(path), readlink(path))
+        except OSError:
+            break
+    return path
+
+
 def path_of_fd(fd: int) -> str:
     try:
         path = readlink(f"/proc/self/fd/{fd}")

@@ -226,7 +226,9 @@ class View:
             for path, entry in self.files.items():
                 inodes.setdefault(entry[3], []).append(path)
             self.inodes = inodes
-        found = ((path, system.look(path)) for path in self.inodes.get(info.st_ino, ()))
+        rewritten = self.journal.paths() if info.st_nlink > 1 else []  # These have new inodes.
+        candidates = dict.fromkeys([*self.inodes.get(info.st_ino, ()), *rewritten])
+        found = ((path, system.look(path)) for path in candidates)
         return [path for path, now in found if path in self.files and now and now[1:3] == info[1:3]]
 
 

@@ -151,7 +151,13 @@ class Writing:
             )
             if path in view.files or is_module:
                 found.append(path)
-        info = system.look(text, dir_fd, follow) if text else None
+        info = system.look(text, dir_fd, False) if text else None
+        if info and follow and system.is_link(info):
+            target = system.readlink_fully(view.locate(text, dir_fd))
+            found += [
+                path for path in self._affected(target, None, follow=False) if path not in found
+            ]
+            info = system.look(text, dir_fd)
         # Removing one of two hard links leaves the other as it is.
         if info and (follow or info.st_nlink == 1):
             found += [path for path in view.same_file_as(info) if path not in found]

@@ -1,19 +1,13 @@
-"""An edit never reaches a started job, and an output is never lost."""
+"""Which files are frozen, what is recorded of them, and how experiments resume."""
 
 import io
 import os
-import signal
 import tarfile
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import pytest
 from bed import needs
 from bed.lab import BIN, until
-
-from tpython.settings import Settings
-from tpython.workspace import freeze, layout, outputs
 
 WAIT = """
     import os, sys, time
@@ -65,13 +59,14 @@ def test_an_edit_reaches_neither_the_job_nor_its_spawned_workers(me, how):
     assert job.finish().stdout.count("sees 1 1") == 2
 
 
+@pytest.mark.parametrize("place", [".", "../library"])
 @pytest.mark.parametrize("top", ["src/", ""])
-def test_an_editable_install_is_frozen_too(me, top):
+def test_an_editable_install_is_frozen_too(me, place, top):
     """With `src`, setuptools writes a path file. Without it, an import finder."""
     listed = "" if top else "[tool.setuptools]\npackages = ['pkg']"
-    me.write("pyproject.toml", f"[project]\nname = 'pkg'\nversion = '1'\n{listed}")
-    me.write(f"{top}pkg/__init__.py")
-    me.write(f"{top}pkg/model.py", "VERSION = 1")
+    me.write(f"{place}/pyproject.toml", f"[project]\nname = 'pkg'\nversion = '1'\n{listed}")
+    me.write(f"{place}/{top}pkg/__init__.py")
+    me.write(f"{place}/{top}pkg/model.py", "VERSION = 1")
     me.write(
         "tools/late.py", WAIT + "    wait(); import pkg.model; print('sees', pkg.model.VERSION)"
     )
@@ -88,10 +83,10 @@ def test_an_editable_install_is_frozen_too(me, top):
         "--prefix",
         venv,
         "-e",
-        ".",
+        place,
     ).finish()
     job = me.start("tools/late.py", env={"PATH": f"{venv}/bin:/usr/bin:/bin"}).wait_for("started")
-    me.write(f"{top}pkg/model.py", "VERSION = 2")
+    me.write(f"{place}/{top}pkg/model.py", "VERSION = 2")
     me.write("go")
     assert job.finish().stdout.endswith("sees 1\n")
 
@@ -123,74 +118,6 @@ def test_only_the_agent_collects_garbage_less_often(me):
 def test_a_module_that_the_job_generates_can_be_imported(me):
     me.write("main.py", "open('made.py', 'w').write('print(42)'); import made")
     assert me.run("main.py").stdout == "42\n"
-
-
-def test_outputs_end_up_where_plain_python_would_put_them(me):
-    me.write(
-        "write.py",
-        WAIT
-        + """
-    for folder in ("out", here + "/new/deep", here + "/empty", here + "/../beside"):
-        os.makedirs(folder)
-    for path in ("out/m.pt", here + "/new/deep/m.pt", here + "/../beside/m.pt", here + "/old.json"):
-        open(path, "w").write("output")
-    open(here + "/draft", "w").write("output")
-    os.replace(here + "/draft", here + "/best.pt")
-    os.symlink(here + "/best.pt", here + "/latest")
-    import model
-    wait()
-    """,
-    )
-    for name in ("old.json", "best.pt", "model.py"):
-        me.write(name, "0")
-    job = me.start("write.py").wait_for("started").wait_for("outputs are collecting")
-    assert me.read("out/m.pt") == "output"
-    me.write("go")
-    job.finish()
-    for name in ("new/deep/m.pt", "../beside/m.pt", "old.json", "best.pt", "latest"):
-        assert me.read(name) == "output"
-    assert (me.project / "empty").is_dir()
-    assert not (me.project / "__pycache__").exists()
-    assert me.workspaces() == []
-
-
-def test_where_both_sides_changed_both_are_kept(me):
-    me.write(
-        "write.py", WAIT + "    [open(f'{here}/{n}.json', 'w').write('job') for n in 'ab']; wait()"
-    )
-    me.write("a.json", "0")
-    job = me.start("write.py").wait_for("started")
-    for name in ("a.json", "b.json", "go"):
-        me.write(name, "person")
-    assert "changed both" in job.finish().stderr
-    assert [me.read(name) for name in ("a.json", "b.json")] == ["person"] * 2
-    assert [me.read(name) for name in ("a.tpython-1.json", "b.tpython-1.json")] == ["job"] * 2
-
-
-def test_outputs_that_cannot_come_back_are_kept_until_clean_can(me):
-    me.write(
-        "write.py",
-        WAIT + "    os.mkdir(here + '/out'); open(here + '/out/m', 'w').write('x'); wait()",
-    )
-    job = me.start("write.py").wait_for("started")
-    obstacle = me.write("out")
-    me.write("go")
-    assert str(me.workspaces()[0]) in job.finish().stderr
-    obstacle.unlink()
-    me.run("clean")
-    assert (me.read("out/m"), me.workspaces()) == ("x", [])
-
-
-def test_clean_recovers_outputs_after_every_process_was_killed(me, lab):
-    me.write("write.py", WAIT + "    open(here + '/m.pt', 'w').write('x'); wait()")
-    me.start("write.py").wait_for("started")
-    processes = lab.processes()
-    for number in (signal.SIGSTOP, signal.SIGKILL):
-        for process in processes:
-            process.send_signal(number)
-    until(lambda: not lab.processes())
-    me.run("clean", "--older_than", "0")
-    assert (me.read("m.pt"), me.workspaces(), me.jobs()) == ("x", [], [])
 
 
 @pytest.mark.parametrize("git", ["none", "no commit", "submodule"])
@@ -236,7 +163,7 @@ def test_a_data_set_is_not_walked_and_the_code_beside_it_is_still_frozen(me):
     me.write("zoo/model.py")
     result = me.run("--remove_temp_dir", "0", "probe.py")
     assert "too big to search" in result.stderr
-    assert not Path(me.job()["workspace"], "zoo").is_symlink()
+    assert Path(me.job()["workspace"], "zoo/model.py").exists()
 
 
 def test_settings_say_what_is_copied_and_where(me):
@@ -246,28 +173,21 @@ def test_settings_say_what_is_copied_and_where(me):
     me.run("--remove_temp_dir", "0", "probe.py")
     copy = Path(me.job()["workspace"])
     assert copy.is_relative_to(me.home / "spaces")
-    assert [(copy / name).is_symlink() for name in ("vocab.txt", "vendor")] == [False, True]
+    assert [(copy / name).exists() for name in ("vocab.txt", "vendor")] == [True, False]
 
 
 def test_a_home_folder_is_not_frozen_whole(me):
     me.write("../main.py", "print(__file__)")
     result = me.run("--remove_temp_dir", "0", "main.py", cwd="..")
     assert "only the source directly in it" in result.stderr
-    assert Path(result.stdout.strip()).with_name("project").is_symlink()
-
-
-def test_cwd_copy_runs_inside_and_brings_outputs_back(me):
-    me.write("main.py", "import os; open('m.pt', 'w').write(os.getcwd())")
-    me.run("--cwd", "copy", "main.py")
-    assert "/workspaces/" in me.read("m.pt")
-    assert me.probe("-n", "0", "probe.py")["file"] == str(me.project / "probe.py")
+    assert os.listdir(me.job()["workspace"]) == ["main.py"]
 
 
 def test_without_rsync_and_git_the_code_is_frozen_all_the_same(me):
     me.commit()
     (me.home / "bin").mkdir()
     (me.home / "bin/taskset").symlink_to("/usr/bin/taskset")
-    assert "/workspaces/" in me.probe("probe.py", env={"PATH": f"{me.home}/bin:{BIN}"})["file"]
+    me.run("probe.py", env={"PATH": f"{me.home}/bin:{BIN}"})
     assert "same as today's" in me.run("diff", "last").stderr
 
 
@@ -370,7 +290,7 @@ def test_a_runs_own_configs_beside_its_checkpoints_are_not_code(me):
     me.write("out/step-1/config.json")
     me.write("out/step-1/model.safetensors")
     me.run("--remove_temp_dir", "0", "probe.py")
-    assert Path(me.job()["workspace"], "out").is_symlink()
+    assert not Path(me.job()["workspace"], "out").exists()
 
 
 def test_rerun_keeps_the_commit_and_needs_no_script_today(me):
@@ -380,77 +300,10 @@ def test_rerun_keeps_the_commit_and_needs_no_script_today(me):
     assert me.probe("rerun", "1")["env"]["WANDB_GIT_COMMIT"] == commit
 
 
-def test_checkpoints_that_the_job_rotates_in_the_copy_rotate_in_the_project(me):
-    me.write(
-        "rotate.py",
-        WAIT
-        + """
-    for age in (1, 0):
-        os.replace(f"{here}/{age}.pt", f"{here}/{age + 1}.pt")
-    open(f"{here}/0.pt", "w").write("new")
-    """,
-    )
-    for age in range(3):
-        me.write(f"{age}.pt", f"was {age}")
-    me.run("rotate.py")
-    assert [me.read(f"{age}.pt") for age in range(3)] == ["new", "was 0", "was 1"]
-    assert not any(path.is_symlink() for path in me.project.iterdir())
-
-
-def test_a_link_never_takes_the_place_of_a_file(me):
-    me.write(
-        "link.py",
-        WAIT + "    os.unlink(here + '/m.pt'); os.symlink(os.getcwd() + '//m.pt', here + '/m.pt')",
-    )
-    me.write("m.pt", "precious")
-    me.run("link.py")
-    assert me.read("m.pt") == "precious"
-
-
-@pytest.mark.parametrize("root", ["/", "/usr"])
-def test_near_the_top_of_the_file_system_an_untouched_copy_holds_no_output(tmp_path, root):
-    """Only reads those folders: nothing is brought back."""
-    source = freeze.Source(root, only_packages=True)
-    settings = Settings(workspace_dir=str(tmp_path))
-    workspace = freeze.freeze(source, settings, "copy", keep=False, quiet=True)
-    assert os.path.islink(
-        workspace.copy_of("/usr/bin") if root == "/usr" else workspace.copy_of("/usr")
-    )
-    assert list(outputs.written(layout.read_manifest(workspace.folder))) == []
-
-
-def test_folders_for_runs_stay_linked_so_outputs_appear_at_once(me):
-    for name in ("logs/.gitkeep", "data/README.md", "lib/README.md", "lib/model.py"):
-        me.write(name)
-    me.commit()
-    earlier = ("logs/train/first/csv/hparams.yaml", "results/first.json")
-    inputs = ("configs/logs/local/default.yaml", "runs/plan.yaml")
-    for name in (*earlier, *inputs):
-        me.write(name)
-    me.write(
-        "write.py", WAIT + "    for f in sys.argv[1:]: open(f'{here}/{f}/new', 'w')\n    wait()"
-    )
-    job = me.start("write.py", "logs/train", "data", "results").wait_for("started")
-    for folder in ("logs/train", "data", "results"):
-        assert (me.project / folder / "new").exists()
-    assert {*inputs, "lib/README.md"} <= set(layout.read_manifest(str(*me.workspaces())).files)
-    me.write("go")
-    job.finish()
-
-
-def test_a_path_into_a_copy_that_has_gone_is_explained(me):
-    me.write("save.py", "open(path := __file__[:-7] + 'best.pt', 'w'); print(path)")
-    first = me.run("save.py")
-    assert f"brought 1 file back from the copy: {me.project}/best.pt" in first.stderr
-    second = me.run("probe.py", f"ckpt={first.stdout.strip()}")
-    assert f"is in a frozen copy that has gone. It is now {me.project}/best.pt" in second.stderr
-    assert f"ckpt={first.stdout.strip()}" in second.stdout
-
-
 def test_an_rsync_that_copies_nothing_is_not_believed(me):
     me.write("../bin/rsync", "#!/bin/sh\n").chmod(0o755)
-    found = me.probe("probe.py", env={"PATH": f"{me.home}/bin:{me.env['PATH']}"})
-    assert found["file"].startswith(str(me.state))
+    me.run("probe.py", env={"PATH": f"{me.home}/bin:{me.env['PATH']}"})
+    assert "same as today's" in me.run("diff", "last").stderr
 
 
 def test_a_library_that_leaves_handlers_alone_can_take_the_requeue_warning(me):
@@ -466,25 +319,3 @@ def test_a_library_that_leaves_handlers_alone_can_take_the_requeue_warning(me):
     )
     as_on_a_node = "trap '' USR1; SLURM_JOB_ID=1 python main.py"
     assert me.run("exec", "sh", "-c", as_on_a_node).stdout == "saved\n"
-
-
-def test_after_a_crash_the_next_launch_finds_the_checkpoint(me, lab):
-    me.write(
-        "train.py",
-        WAIT
-        + """
-    if os.path.exists(here + "/last.pt"):
-        sys.exit(print("resumed"))
-    open(here + "/last.pt", "w")
-    wait()
-    """,
-    )
-    me.start("train.py").wait_for("started")
-    processes = lab.processes()
-    for number in (signal.SIGSTOP, signal.SIGKILL):
-        for process in processes:
-            with suppress(psutil.NoSuchProcess):
-                process.send_signal(number)
-    until(lambda: not lab.processes())
-    result = me.run("train.py")
-    assert (result.stdout, "job 1 was lost" in result.stderr) == ("resumed\n", True)
