@@ -1,5 +1,6 @@
 """Run a project under plain python and under tpython, at the same path, and compare the two."""
 
+import difflib
 import os
 import shutil
 import textwrap
@@ -84,5 +85,7 @@ def check(user, case, env=None):
     _, plain = run(user, case, wrapped=False, env=env)
     job, ours = run(user, case, wrapped=True, env=env)
     assert plain["stdout"], "the case prints nothing"
-    assert ours == plain, job.stderr
+    changes = "\n".join(difflib.unified_diff(plain["stdout"], ours["stdout"], lineterm="", n=99))
+    differing = {key for key in plain | ours if plain.get(key) != ours.get(key)}
+    assert not differing, f"{case.edit}\n{changes or plain['stdout']}\n{job.stderr}"
     return job

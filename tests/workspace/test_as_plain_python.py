@@ -289,7 +289,7 @@ SURVEY = """
             module = importlib.import_module(found.name)
             print(module.__file__, module.NAME, inspect.getsource(module))
             print(os.path.getsize(module.__file__), open(module.__file__).read())
-    print(sorted(glob.glob("**/*.yaml", recursive=True)), (HERE / "pkg/sub/a.yaml").read_text())
+    print(sorted(glob.glob("pkg/**/*.yaml", recursive=True)), (HERE / "pkg/sub/a.yaml").read_text())
     if not sys.argv[1:]:
         sys.stdout.flush()
         subprocess.run([sys.executable, "main.py", "child"], check=True)

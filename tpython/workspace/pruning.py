@@ -98,7 +98,7 @@ class _Kept:
         return True
 
     def trim(self, path: str) -> int:
-        """Remove all of a snapshot or an archive that is not needed. Returns the size that stays."""
+        """Remove what is not needed of a snapshot or an archive. Returns the size that stays."""
         name = os.path.basename(path)
         if name not in self.files:
             with suppress(OSError):

@@ -136,7 +136,7 @@ class View:
         """Whether the job's Python or another of its programs has changed the file."""
         if self.journal.owns(path):
             return True
-        if now and self.is_by_program(now):
+        if now and any(map(self.is_by_program, (now, system.look(path, follow=False) or now))):
             self.adopt(path)
             return True
         return False
@@ -172,6 +172,8 @@ class View:
             return True
         if not self.journal.owns(path):
             return self.is_let_through(path, now)
+        if not system.is_file(system.look(path, follow=False)):
+            return True
         record = self.writers.read(path)  # Someone may have edited what the job wrote earlier.
         edited = record and not record["pid"] and record["result"] != form_of(now)
         return not edited or self.is_by_program(now)
@@ -190,7 +192,7 @@ class View:
             return False
         module = path if path.endswith(MODULE_ENDINGS) else f"{path}/__init__.py"
         now = system.look(module)
-        if not now or self.is_own(module, now):
+        if not system.is_file(now) or self.is_own(module, now):
             return False
         return module == path or not self.is_own(path, system.look(path))
 
