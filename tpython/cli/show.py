@@ -39,7 +39,7 @@ def _details(job: Job) -> store.Json:
 
     edits = f"{submission.folder}/edits.diff"
     with suppress(OSError):
-        code.record_edits(submission)
+        code.record_edits(submission, any_size=True)
     with suppress(OSError):
         if workspace and workspace.in_place and not job.finished:
             hook_folder.export_code(workspace)

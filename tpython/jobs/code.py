@@ -10,6 +10,8 @@ from tpython.jobs import records, submissions
 from tpython.jobs.submissions import Submission
 from tpython.workspace import archive, snapshot
 
+_SHORT_DIFF = 32 << 10
+
 
 def path_of(submission: Submission) -> str:
     """Its snapshot's folder, or its archive. That may have been pruned. Empty if it has none."""
@@ -38,15 +40,16 @@ def lacks_edits(submission: Submission) -> bool:
     return bool(edited) and not os.path.exists(f"{submission.folder}/edits.diff")
 
 
-def record_edits(submission: Submission) -> None:
-    """Raises OSError."""
+def record_edits(submission: Submission, *, any_size: bool = False) -> None:
+    """Raises OSError. A long diff, which every launch would repeat, waits until it is asked for."""
     if submission.workspace and lacks_edits(submission):
         from tpython.workspace import provenance
 
         with snapshot.locked():
             taken = snapshot.read(submission.workspace.snapshot)
             patch = provenance.edits(submission.workspace, taken)
-        store.write_bytes(f"{submission.folder}/edits.diff", patch)
+        if any_size or len(patch) <= _SHORT_DIFF:
+            store.write_bytes(f"{submission.folder}/edits.diff", patch)
 
 
 def prune(cap_mib: int, spare: Submission | None = None) -> int:

@@ -106,7 +106,7 @@ class _Search:
         self.links: list[str] = []
         self.budget = _BUDGET
         self.tracked_folders = folders_of(rules.tracked)
-        code = [name for name in rules.tracked if kinds.suffix(name) in kinds.CODE]
+        code = [n for n in rules.tracked if n.endswith(".py") or kinds.suffix(n) in kinds.CODE]
         self.code_folders = folders_of([*code, *rules.needed])
         self.tracked_in = Counter(name.rpartition("/")[0] for name in rules.tracked)
         self.queue = [(-1, "")]
@@ -146,7 +146,12 @@ class _Search:
         prefix = folder and f"{folder}/"
         folders, configs, waste, has_code = [], [], 0, False
         self.visited.add(folder)
+        plain = not (self.link_pattern or self.rules.linked)
         for entry in entries:
+            if plain and entry.name.endswith(".py") and entry.is_file(follow_symlinks=False):
+                has_code = True  # Most entries are such, and a launch waits for this loop.
+                self.files.append(prefix + entry.name)
+                continue
             name, ending = prefix + entry.name, kinds.suffix(entry.name)
             if not ending and entry.name.isidentifier():
                 self.importable.append(name)

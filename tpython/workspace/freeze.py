@@ -90,7 +90,7 @@ def _fill(workspace: Workspace, source: Source, settings: Settings, use: Use) ->
     root, moment = source.root, system.file_time()
     tracked = git.tracked(root)
     if not source.saved:
-        head, has_edits = git.head(root), git.has_edits(root)
+        has_edits, head = git.has_edits(root), git.head(root)
     listing, complaint = tracked()
     known = frozenset(os.fsdecode(listing).split("\0")[:-1])
     rules = _rules(source, settings, known)

@@ -101,13 +101,18 @@ class Reading:
 
     def wrap_stat(self, original: Call) -> Call:
         """For `stat`, and the other functions that only look at the path which they take first."""
-        names, as_text = self.view.names, system.as_text
+        names, files, as_text = self.view.names, self.view.files, system.as_text
+        is_stat = original is stat
 
         def call(*args: Any, **options: Any) -> Any:
             try:
                 path = args[0] if args else options.get("path")
                 text = path if type(path) is str else as_text(path)
                 if text and text[text.rfind("/") + 1 :] in names:
+                    entry = is_stat and not options and len(args) == 1 and files.get(text)
+                    now = entry and entry[4] and system.look(text)
+                    if entry and now and now.st_ctime_ns == entry[2] and now.st_ino == entry[3]:
+                        return now  # Each import comes here twice.
                     other = self._stand_in(text, options.get("dir_fd"))
                     if other:
                         options.pop("path", None)

@@ -75,6 +75,9 @@ def disguise_class(original: Any, function: Callable[..., Any]) -> Any:
         def __subclasscheck__(cls, other: Any) -> bool:
             return type.__subclasscheck__(original if cls is ours else cls, other)
 
+        def __setattr__(cls, name: str, value: Any) -> None:
+            type.__setattr__(original if cls is ours else cls, name, value)
+
         def __eq__(cls, other: object) -> bool:
             return other is cls or (cls is ours and other is original)
 
