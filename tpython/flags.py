@@ -130,8 +130,8 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
     ),
     "Code and environment": (
         _toggle("new_dir", "freeze the code (default 1)"),
-        _toggle("remove_temp_dir", "remove the frozen copy at the end (default 1)"),
-        _choice("cwd", ("project", "copy"), "where the job runs (default project)"),
+        _toggle("remove_temp_dir", "0 leaves a folder with the job's code (default 1)"),
+        _choice("cwd", ("project", "copy"), "run in the project (the default) or in a copy of it"),
         switch("fresh_code", "use today's code although saved code exists"),
         Flag("workdir", "DIR", _path, "as if started from DIR"),
         Flag("conda_env", "NAME", line, "as if that environment were active"),
