@@ -9,7 +9,7 @@ from bed.lab import REPOSITORY
 
 from tpython.cli import help
 from tpython.cli.router import VERBS
-from tpython.flags import FLAGS
+from tpython.config.flags import FLAGS
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 

@@ -1,6 +1,5 @@
 """The package as a whole: its layers, its installation, its shell files and its soaks."""
 
-import ast
 import json
 import shutil
 import sys
@@ -9,38 +8,6 @@ import pytest
 from bed import needs
 from bed.lab import BIN, PACKAGES, REPOSITORY
 from bed.terminal import Terminal
-
-DRIVERS = ("dispatcher", "lanes", "crew", "sweep", "control", "tidy")
-PARTS = ("command", "workspace", "process", "sharing")
-
-
-def layer(module):
-    top, part, name = [*module.split("."), "", ""][:3]
-    if top == "topology":
-        return 0
-    if part in ("cli", "__main__"):
-        return 6
-    if part == "slurm" or (part == "jobs" and name in DRIVERS):
-        return 5
-    return {"launch": 4, "jobs": 3, **dict.fromkeys(PARTS, 2)}.get(part, 1)
-
-
-def test_imports_point_down_only():
-    upward, seen = [], 0
-    for path in [*REPOSITORY.glob("tpython/**/*.py"), *REPOSITORY.glob("topology/*.py")]:
-        module = ".".join(path.relative_to(REPOSITORY).with_suffix("").parts)
-        for node in ast.walk(ast.parse(path.read_text())):
-            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-            if isinstance(node, ast.ImportFrom):
-                names = [f"{node.module}.{alias.name}" for alias in node.names]
-            ours = [name for name in names if name.startswith(("tpython.", "topology."))]
-            seen += len(ours)
-            upward += [(module, name) for name in ours if layer(name) > layer(module)]
-            upward += [
-                (module, name) for name in names if name == "pynvml" and module != "topology.nvml"
-            ]
-    assert seen > 100
-    assert upward == []
 
 
 def test_the_script_waits_for_no_heavy_import(me):
@@ -51,7 +18,16 @@ def test_the_script_waits_for_no_heavy_import(me):
     }
     assert "pynvml" in imported
     assert imported.isdisjoint(
-        {"rich", "git", "plumbum", "psutil", "apprise", "tarfile", "dataclasses"}
+        {
+            "rich",
+            "git",
+            "charset_normalizer",
+            "plumbum",
+            "psutil",
+            "apprise",
+            "tarfile",
+            "dataclasses",
+        }
     )
 
 

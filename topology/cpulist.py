@@ -15,7 +15,7 @@ def parse(text: str) -> frozenset[int]:
         span, colon, stride = part.strip().partition(":")
         first, dash, last = span.partition("-")
         words = (first, last if dash else first, stride if colon else "1")
-        if not all(word.isascii() and word.isdigit() for word in words):
+        if not all(word.isascii() and word.isdigit() and len(word) < 10 for word in words):
             raise ValueError(f"{part!r} is neither a number nor a range")
         low, high, step = map(int, words)
         if low > high or high > _HIGHEST or not step:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from topology import nvml, shares, static, sysfs
-from topology.nvml import Gpu
+from topology import driver, shares, static, sysfs
+from topology.driver import Gpu
 from topology.shares import Share
 from topology.sysfs import Core
 
@@ -53,7 +53,7 @@ def _home(root: str, cores: tuple[Core, ...], gpu: Gpu, address: str) -> int | N
     node = sysfs.pci_node(root, address) if address else None
     if any(core.node == node for core in cores):
         return node
-    near = nvml.near_cpus(gpu.index, max(sysfs.cpus_of(cores)))
+    near = driver.current().near_cpus(gpu.index, max(sysfs.cpus_of(cores)))
     nodes = {core.node for core in cores if not near.isdisjoint(core.cpus)}
     return nodes.pop() if len(nodes) == 1 else None
 

@@ -1,48 +1,18 @@
-"""The only caller of NVML. Each GPU and each question may fail alone, and is then unknown."""
+"""The NVIDIA Driver, and the only caller of NVML."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from itertools import combinations
-from typing import Any, NamedTuple
+from typing import Any
+
+from topology.driver import DriverError, Gpu, GpuProcess, Links, Usage
 
 _MIB = 1 << 20
 _PCIE_LEVELS = {0: "PIX", 10: "PIX", 20: "PXB", 30: "PHB", 40: "NODE", 50: "SYS"}
-
-
-class DriverError(Exception):
-    """The NVIDIA driver is installed but does not work."""
-
-
-class Gpu(NamedTuple):
-    """What stays the same about a GPU. `problem` says why it cannot be used, if it cannot."""
-
-    index: int  # type: ignore[assignment]  # Hides tuple.index.
-    name: str = "unknown"
-    uuid: str = ""
-    pci: str = ""
-    memory_mib: int | None = None
-    exclusive: bool = False
-    problem: str = ""
-
-
-class GpuProcess(NamedTuple):
-    pid: int
-    memory_mib: int | None
-
-
-class Usage(NamedTuple):
-    """What a GPU is doing now. `processes` is None when the driver would not say."""
-
-    used_mib: int | None = None
-    graphics_mib: int = 0
-    processes: tuple[GpuProcess, ...] | None = None
-
-
-# `nvidia-smi topo -m` labels (NV12, PIX, SYS...) for each ordered pair of GPUs that has one.
-Links = dict[tuple[int, int], str]
 
 
 @cache
@@ -78,6 +48,23 @@ def _ask(index: int, question: Callable[..., Any], *args: object) -> Any:
         return question(_handle(index), *args)
     except (_nvml().NVMLError, UnicodeDecodeError):
         return None
+
+
+def let_go() -> None:
+    if _session.cache_info().currsize and (nvml := _nvml()):
+        with suppress(nvml.NVMLError):
+            nvml.nvmlShutdown()
+    for remembered in (_session, _handle_in, _links):
+        remembered.cache_clear()
+
+
+def environment(gpus: Sequence[int]) -> dict[str, str]:
+    # CUDA's own order is fastest first.
+    return {"CUDA_VISIBLE_DEVICES": ",".join(map(str, gpus)), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+
+
+def inherited(env: Mapping[str, str]) -> tuple[str, str | None]:
+    return "CUDA_VISIBLE_DEVICES", env.get("CUDA_VISIBLE_DEVICES")
 
 
 def driver_version() -> str | None:
@@ -189,8 +176,12 @@ def process_loads(index: int, since: float) -> dict[int, int] | None:
     return {sample.pid: min(sample.smUtil, 100) for sample in newest_last if sample.pid}
 
 
-@cache
 def links(among: tuple[Gpu, ...]) -> Links:
+    return _links(among)
+
+
+@cache
+def _links(among: tuple[Gpu, ...]) -> Links:
     nvml = _nvml()
     usable = [gpu for gpu in among if not gpu.problem]
     far_ends = {gpu.index: _nvlink_ends(gpu.index) for gpu in usable}

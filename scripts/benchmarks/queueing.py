@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import random
 import shutil
 import time
 from collections.abc import Iterator
+from subprocess import DEVNULL
 
 import psutil
 from bed import machines
@@ -139,4 +141,36 @@ def scale(user: User) -> Iterator[Result]:
         )
 
 
-ALL = (trivial, packing, scale)
+def huge(user: User) -> Iterator[Result]:
+    """POINTS in the environment replaces the 20,000."""
+    most = int(os.environ.get("POINTS", "20000"))
+
+    def cost(count: int, *words: str) -> tuple[float, float]:
+        """Seconds, and MiB of peak memory."""
+        env, start = {"TPYTHON_HOME": str(user.home / f"state-{count}")}, time.perf_counter()
+        usage = user.home / "usage"
+        timed = ("/usr/bin/time", "-f", "%M", "-o", usage, "tpython", *words)
+        assert not user.popen(timed, env=env, stdout=DEVNULL, stderr=DEVNULL).wait()
+        return time.perf_counter() - start, int(usage.read_text()) / 1024
+
+    def sizes(many: float, few: float) -> str:
+        return f"{many:.0f} MiB against {few:.0f} MiB"
+
+    submitted = {}
+    for count in (1000, most // 10, most):
+        user.write("s.toml", f"command = 'probe.py'\n[grid]\nn = {list(range(count))}")
+        submitted[count] = cost(count, "sweep", "s.toml", "--hold")
+    many, few = submitted[most][1], submitted[1000][1]
+    yield Result(f"Memory to submit {most:,} points, over 1,000", many / few, sizes(many, few), 2)
+    many, few = medians(7, lambda: cost(most, "jobs")[0], lambda: cost(1000, "jobs")[0])
+    yield Result(f"`jobs` with {most:,} waiting, over 1,000", many / few, against(many, few), 2)
+    many, few = (cost(count, "jobs", "--all")[1] for count in (most, most // 10))
+    work = f"Memory of `jobs --all` for {most:,} rows, over a tenth"
+    yield Result(work, many / few, sizes(many, few), 2)
+    killed, took = cost(most, "kill", "s")[0], submitted[most][0]
+    yield Result(
+        f"`kill` of {most:,} points, over their submission", killed / took, against(killed, took), 2
+    )
+
+
+ALL = (trivial, packing, scale, huge)

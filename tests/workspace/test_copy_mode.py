@@ -8,7 +8,7 @@ import psutil
 import pytest
 from bed.lab import until
 
-from tpython.settings import Settings
+from tpython.model import Settings
 from tpython.workspace import freeze
 from tpython.workspace.copy_mode import outputs
 from tpython.workspace.copy_mode.manifest import read_manifest

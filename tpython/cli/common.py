@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from tpython.base.errors import usage
 from tpython.command.split import split_verb
-from tpython.errors import usage
-from tpython.flags import Flag, Options, switch
+from tpython.config.flags import Flag, Options, switch
 
 if TYPE_CHECKING:
     from tpython.jobs.records import Job
@@ -27,27 +27,33 @@ def only_flags(verb: str, words: Sequence[str], known: Mapping[str, Flag]) -> Op
     return options
 
 
-def jobs_named(verb: str, words: Sequence[str]) -> list[Job]:
-    from tpython.jobs import control, queue
+def ids_named(verb: str, words: Sequence[str]) -> list[int]:
+    from tpython.control import ids
+    from tpython.jobs import changes
 
     if not words:
-        raise usage(
-            f"{verb} needs a job.",
-            "Give its id, `last`, or a sweep's name. `tpython jobs` lists them.",
-        )
-    queue.revive()
-    return control.current(control.resolve(words))
+        fix = "Give its id, `last`, or a sweep's name. `tpython jobs` lists them."
+        raise usage(f"{verb} needs a job.", fix)
+    changes.revive()
+    return ids.resolve(words)
 
 
 def one_job(verb: str, words: Sequence[str]) -> Job:
-    jobs = jobs_named(verb, words)
-    if len(jobs) != 1:
-        raise usage(
-            f"{verb} takes one job, and {' '.join(words)} stands for {len(jobs)}.",
-            "Give an id from `tpython jobs --json`.",
-        )
-    return jobs[0]
+    from tpython.control import actions
+
+    if len(found := ids_named(verb, words)) != 1:
+        cause = f"{verb} takes one job, and {' '.join(words)} stands for {len(found)}."
+        raise usage(cause, "Give an id from `tpython jobs --json`.")
+    return next(actions.current(found))
 
 
 def print_json(**fields: object) -> None:
     print(json.dumps({"version": 1, **fields}))
+
+
+def print_json_list(name: str, items: Iterable[object]) -> None:
+    """Print what `print_json` would, without holding the list in memory."""
+    print(f'{{"version": 1, "{name}": [', end="")
+    for at, item in enumerate(items):
+        print(", " * bool(at) + json.dumps(item), end="")
+    print("]}")

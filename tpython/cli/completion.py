@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
-from tpython import host
+from tpython.base.errors import TpythonError
 from tpython.cli import help
 from tpython.cli.router import VERBS
-from tpython.errors import TpythonError
-from tpython.flags import FLAGS, SHORT, Flag, looks_like_gpus
-from tpython.jobs import control, ledger, records
+from tpython.config.flags import FLAGS, SHORT, Flag, looks_like_gpus
+from tpython.gpus.machine import read_hardware
+from tpython.jobs import records, sweep_records
 
 
 def candidates(words: Sequence[str]) -> list[str]:
@@ -53,12 +53,12 @@ def _walk(words: list[str], known: Mapping[str, Flag]) -> tuple[Flag | None, boo
 
 def _values(flag: Flag) -> Iterable[str]:
     if flag.takes == "gpus":
-        return [*(str(gpu.index) for gpu in host.hardware().gpus), "all", "none"]
+        return [*(str(gpu.index) for gpu in read_hardware().gpus), "all", "none"]
     if flag.name in ("after", "resume"):
-        return _ids() if flag.name == "after" else [book.name for book in ledger.every()]
+        return _ids() if flag.name == "after" else [record.name for record in sweep_records.every()]
     return [choice for choice in flag.value.split("|") if choice.islower() or choice.isdigit()]
 
 
 def _ids() -> list[str]:
-    ids = sorted({*control.all_active()[:200], *records.recently_finished(20)})
-    return [*map(str, ids), "last", *(book.name for book in ledger.every())]
+    ids = sorted({*records.all_active()[:200], *records.recently_finished(20)})
+    return [*map(str, ids), "last", *(record.name for record in sweep_records.every())]

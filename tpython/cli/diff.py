@@ -5,10 +5,11 @@ from __future__ import annotations
 import difflib
 import sys
 
-from tpython import text
+from tpython.base import text
+from tpython.base.errors import TpythonError
 from tpython.cli import common
 from tpython.command.split import split_verb
-from tpython.jobs import history, submissions
+from tpython.jobs import saved_code, submissions
 from tpython.workspace import choose
 
 FLAGS = common.table_of()
@@ -17,11 +18,15 @@ FLAGS = common.table_of()
 def run(words: list[str]) -> int:
     job = common.one_job("diff", split_verb(words, FLAGS)[1])
     submission = submissions.read(job.submission)
-    saved = history.saved_code(
-        submission, f"job {job.id}", f"`tpython show {job.id}` has what is known."
+    fix = f"`tpython show {job.id}` has what is known."
+    root = saved_code.to_restore(submission, f"job {job.id}", fix).root
+    try:
+        saved = saved_code.read(submission)
+    except FileNotFoundError:
+        raise TpythonError(f"the code of job {job.id} is no longer kept whole.", fix) from None
+    changes: dict[str, tuple[bytes | None, bytes | None]] = dict(
+        saved_code.differences(saved, root)
     )
-    root = submission.workspace.root if submission.workspace else ""
-    changes: dict[str, tuple[bytes | None, bytes | None]] = dict(history.differences(saved, root))
     for name in set(choose.choose(root, choose.Rules()).files).difference(saved):
         if name.endswith(".py"):
             with open(f"{root}/{name}", "rb") as file:

@@ -10,14 +10,15 @@ from contextlib import suppress
 from glob import glob
 from typing import Literal, NamedTuple
 
-from topology import nvml
-from tpython import host, locks, paths, settings, text, units
+from topology import driver
+from tpython.base import locks, paths, text, units
+from tpython.base.errors import TpythonError
 from tpython.cli import common
-from tpython.errors import TpythonError
-from tpython.settings import Settings
-from tpython.sharing.board import Board
-from tpython.sharing.view import user_name
-from tpython.workspace import layout
+from tpython.config import settings
+from tpython.gpus.machine import BrokenDriverError, allowed_cpus, load_machine
+from tpython.gpus.shared_folder import SharedFolder
+from tpython.gpus.usage import user_name
+from tpython.model import Settings
 
 FLAGS = common.table_of()
 _LITTLE_SPACE = 1 << 30
@@ -48,20 +49,22 @@ def run(words: list[str]) -> int:
 
 def _machine(chosen: Settings) -> Iterator[Finding]:
     try:
-        machine = host.load(chosen, host.allowed_cpus())
+        machine = load_machine(chosen, allowed_cpus())
     except TpythonError as error:
         yield Finding(
-            "FAULT", "driver" if isinstance(error, host.BrokenDriverError) else "map", str(error)
+            "FAULT", "driver" if isinstance(error, BrokenDriverError) else "map", str(error)
         )
         return
     if not machine.gpus:
         yield Finding("note", "driver", "no NVIDIA driver or GPU was found, so jobs run on the CPU")
         return
     yield Finding(
-        "ok", "driver", f"{nvml.driver_version()}, {text.count(len(machine.gpus), 'GPU')}"
+        "ok",
+        "driver",
+        f"{driver.current().driver_version()}, {text.count(len(machine.gpus), 'GPU')}",
     )
     for gpu in machine.gpus:
-        if gpu.problem or nvml.processes(gpu.index) is None:
+        if gpu.problem or driver.current().processes(gpu.index) is None:
             problem = gpu.problem or "does not list its processes"
             yield Finding(
                 "FAULT",
@@ -85,7 +88,7 @@ def _machine(chosen: Settings) -> Iterator[Finding]:
 def _shared() -> Finding:
     root = paths.shared()
     try:
-        Board(()).own_folder()
+        SharedFolder(()).own_folder()
     except OSError as error:
         fix = "Have everyone set TPYTHON_SHARED_DIR to one local folder with mode 1777."
         return Finding("FAULT", "shared folder", f"{root} cannot be used: {error.strerror}.\n{fix}")
@@ -102,7 +105,7 @@ def _shared() -> Finding:
 def _disks(chosen: Settings) -> Iterator[Finding]:
     for about, folder in (
         ("records", paths.home()),
-        ("workspaces", layout.folder_for_copies(chosen)),
+        ("workspaces", (chosen.workspace_dir or paths.workspaces())),
     ):
         try:
             free = shutil.disk_usage(paths.private(folder)).free

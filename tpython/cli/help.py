@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from importlib import import_module
 
 from tpython.cli.router import VERBS
-from tpython.flags import FLAGS, GROUPS, SHORT, Flag
+from tpython.config.flags import FLAGS, GROUPS, SHORT, Flag
 
 _EXAMPLES = """\
 Run Python on a shared GPU server: free GPUs, their own cores, frozen code, a log.

@@ -3,134 +3,114 @@
 from __future__ import annotations
 
 import time
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 
-from tpython import paths, store, text, units
+from tpython.base import store, text, units
 from tpython.cli import common
-from tpython.flags import switch
-from tpython.jobs import control, ending, queue, records, submissions
-from tpython.jobs.records import Job
+from tpython.config.flags import switch
+from tpython.control import actions
+from tpython.jobs import changes, records, submissions
+from tpython.jobs.records import UNFINISHED, Job
+from tpython.jobs.submissions import Submission
 from tpython.process.signals import shell_code
 
 FLAGS = common.table_of(switch("all", "every finished job, not only the newest 20"), common.JSON)
 _NEWEST = 20
+_HEADERS = (">ID", "NAME", "STATE", "GPUS", ">TIME", "NOTE")
+Row = tuple[str, ...]
 
 
 def run(words: list[str]) -> int:
     options = common.only_flags("jobs", words, FLAGS)
-    queue.revive()
-    unreadable: list[str] = []
+    changes.revive()
+    problems: list[str] = []
+    active = records.all_active()
     if options.get("all"):
-        jobs = control.current(records.all_ids(), unreadable)
+        ids = records.all_ids()
     else:
-        active = control.current(control.all_active(), unreadable)
-        seen = {job.id: job for job in active if not job.finished}
-        ended = [job_id for job_id in records.recently_finished(_NEWEST) if job_id not in seen]
-        jobs = sorted([*seen.values(), *control.current(ended, unreadable)], key=lambda job: job.id)
-    for problem in dict.fromkeys(unreadable):
-        text.say(problem)
-    # A record that was never activated belongs to a submission that did not go through.
-    jobs = [
-        job
-        for job in jobs
-        if job.finished or records.is_active(job) or records.read(job.id).finished
-    ]
-    reasons = queue.reasons()
+        # Looking at the first ones moves any that have died to the list of finished jobs.
+        list(actions.readable(active[:_NEWEST]))
+        ids = sorted({*active, *records.recently_finished(_NEWEST)})
     if options.get("json"):
-        common.print_json(jobs=[as_json(job, reasons) for job in jobs])
-    elif jobs:
-        _print_table(jobs, reasons, grouped=not options.get("all"))
+        common.print_json_list("jobs", map(as_json, _submitted(ids, problems)))
     else:
-        text.say("no jobs yet.")
+        from tpython.cli import tables
+
+        every = options.get("all")
+        rows = map(_row, _submitted(ids, problems)) if every else _grouped_rows(ids, problems)
+        if not tables.print_rows(_HEADERS, rows, wrap=("NAME", "NOTE")):
+            text.say("no jobs yet.")
+    for problem in dict.fromkeys(problems):
+        text.say(problem)
     return 0
 
 
-def as_json(job: Job, reasons: dict[str, str]) -> store.Json:
+def _submitted(ids: Iterable[int], problems: list[str]) -> Iterator[Job]:
+    """A record that was never activated belongs to a submission that did not go through."""
+    jobs = actions.current(ids, problems)
+    return (j for j in jobs if j.finished or records.is_active(j) or records.read(j.id).finished)
+
+
+def as_json(job: Job) -> store.Json:
+    reason, host, _ = actions.locate(job)
     return {
         "id": job.id,
         "name": job.name,
         "state": job.state,
-        "reason": control.reason_of(job, reasons),
+        "reason": reason,
         "gpus": job.gpus,
         "cpus": job.cpus,
         "exit_code": None if job.exit_code is None else shell_code(job.exit_code),
         "log": job.log,
-        "host": None if job.host == paths.CLUSTER else job.host,
+        "host": host,
         "slurm_id": job.slurm_id or None,
         "point": job.point or None,
     }
 
 
-def _print_table(jobs: Sequence[Job], reasons: dict[str, str], *, grouped: bool) -> None:
-    from tpython.cli import display
+def _grouped_rows(ids: Sequence[int], problems: list[str]) -> Iterator[Row]:
+    """One row for each job, but one for all of a sweep, whose other records are not read."""
+    sweeps: dict[int, Submission] = {}
+    singles, covered = [], range(0)
+    for job_id in ids:
+        if job_id not in covered:
+            singles.append(job_id)
+            with suppress(FileNotFoundError, store.UnreadableError):
+                if (job := records.read(job_id)).point:
+                    sweeps[job_id] = submissions.read(job.submission)
+                    covered = sweeps[job_id].ids
+    for job in _submitted(singles, problems):
+        yield _sweep_row(sweeps[job.id]) if job.id in sweeps else _row(job)
 
-    groups: dict[object, list[Job]] = {}
-    for job in jobs:
-        groups.setdefault(job.submission if job.point and grouped else job.id, []).append(job)
-    rows = []
-    for key, group in groups.items():
-        ids, name, state, gpus, age, note = (
-            _sweep_row(group, reasons) if isinstance(key, str) else _row(group[0], reasons)
-        )
-        rows.append((ids, name, display.state(state), gpus, age, note))
-    headers = (">ID", "NAME", "STATE", "GPUS", ">TIME", "NOTE")
-    display.console().print(display.table(headers, rows, wrap=("NAME", "NOTE")))
 
-
-def _row(job: Job, reasons: dict[str, str]) -> tuple[str, ...]:
-    notes = [control.reason_of(job, reasons)]
-    if job.state == "failed" and job.exit_code:
-        notes.insert(0, f"exit code {shell_code(job.exit_code)}")
-    if job.slurm_id:
-        notes.append(f"SLURM {job.slurm_id}")
-    elif job.host != paths.hostname() and job.state != "queued":
-        notes.append(f"on {job.host}")
-    return (
-        str(job.id),
-        job.name,
-        job.state,
-        _gpus([job]),
-        _age([job]),
-        "; ".join(filter(None, notes)),
+def _row(job: Job) -> Row:
+    reason, _, place = actions.locate(job)
+    code = (
+        f"exit code {shell_code(job.exit_code)}" if job.state == "failed" and job.exit_code else ""
     )
+    note = "; ".join(filter(None, [code, reason, place]))
+    return str(job.id), job.name, job.state, _gpus(job.gpus), _time(job.started, job.ended), note
 
 
-def _sweep_row(group: Sequence[Job], reasons: dict[str, str]) -> tuple[str, ...]:
-    first = group[0]
-    letters = submissions.tally(first.submission)
-    unfinished = Counter(job.state for job in group if not job.finished)
-    counts = [f"{unfinished[state]:,} {state}" for state in records.UNFINISHED if unfinished[state]]
-    state = next((state for state in ("running", "queued", "held") if unfinished[state]), "")
-    state = state or (
-        "failed" if set(letters) & set("FL") else "killed" if "K" in letters else "succeeded"
-    )
-    waiting = next(
-        (control.reason_of(job, reasons) for job in group if job.state in ("queued", "held")), ""
-    )
-    note = "; ".join(
-        filter(None, [", ".join(filter(None, [ending.summary(letters), *counts])), waiting])
-    )
-    try:
-        submission = submissions.read(first.submission)
-        ids, name = f"{submission.ids[0]}-{submission.ids[-1]}", submission.sweep
-    except store.UnreadableError:
-        ids, name = str(first.id), first.name
-    return (
-        ids,
-        f"sweep {name}",
-        state,
-        _gpus([job for job in group if job.state == "running"]),
-        _age(group),
-        note,
-    )
+def _sweep_row(sweep: Submission) -> Row:
+    jobs, counts = actions.unfinished_points(sweep)
+    letters = submissions.tally(sweep.token)
+    ended = "failed" if set(letters) & set("FL") else "killed" if "K" in letters else "succeeded"
+    state = next((state for state in ("running", "queued", "held") if counts[state]), ended)
+    parts = [submissions.summary(letters), *(f"{counts[s]:,} {s}" for s in UNFINISHED if counts[s])]
+    waiting = next((actions.locate(job).reason for job in jobs if job.state != "running"), "")
+    note = "; ".join(filter(None, [", ".join(filter(None, parts)), waiting]))
+    gpus = sorted({gpu for job in jobs if job.state == "running" for gpu in job.gpus})
+    first = [*jobs, *actions.readable(sweep.ids[:_NEWEST])]
+    started = min((job.started for job in first if job.started), default=0)
+    took = _time(started, 0 if counts else submissions.last_change(sweep.token))
+    return f"{sweep.ids[0]}-{sweep.ids[-1]}", f"sweep {sweep.sweep}", state, _gpus(gpus), took, note
 
 
-def _gpus(jobs: Sequence[Job]) -> str:
-    gpus = list(dict.fromkeys(gpu for job in jobs for gpu in job.gpus))
-    return text.name_gpus(gpus if len(jobs) == 1 else sorted(gpus)).split()[1] if gpus else ""
+def _gpus(gpus: Sequence[int]) -> str:
+    return text.name_gpus(gpus).split()[1] if gpus else ""
 
 
-def _age(jobs: Sequence[Job]) -> str:
-    start = min((job.started for job in jobs if job.started), default=0)
-    return units.show_time(max(job.ended or time.time() for job in jobs) - start) if start else ""
+def _time(started: float, ended: float) -> str:
+    return units.show_time((ended or time.time()) - started) if started else ""

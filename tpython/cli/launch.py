@@ -6,16 +6,15 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
-from tpython import text
+from tpython.base import text
+from tpython.base.errors import did_you_mean, usage
+from tpython.command import shell
 from tpython.command.split import split_launch
-from tpython.errors import did_you_mean, usage
-from tpython.flags import Options
+from tpython.config.flags import Options
+from tpython.control import submit
 from tpython.launch import resolve
-
-if TYPE_CHECKING:
-    from tpython.workspace.layout import Workspace
+from tpython.model import JobSpec
 
 # What people type who know other tools.
 _MEANT = {
@@ -33,7 +32,7 @@ def run(words: Sequence[str], ddp: int) -> int:
         return 0
     options = split_launch(words, ddp)
     _refuse_stray_word(options)
-    return start(options)
+    return start_typed(options)
 
 
 def _refuse_stray_word(options: Options) -> None:
@@ -55,63 +54,31 @@ def _refuse_stray_word(options: Options) -> None:
             guess = f"Did you mean {_MEANT[word]}? "
         raise usage(
             f"{word} is neither a verb nor a file.",
-            f"{guess}To run a program, use: tpython exec {word}",
+            f"{guess}To run a program, use: tpython exec {shell.join([word, *options['args']])}",
         )
 
 
-def start(
-    typed: Options,
-    *,
-    beneath: Options | None = None,
-    env: dict[str, str] | None = None,
-    saved: Workspace | None = None,
-) -> int:
+def start_typed(typed: Options) -> int:
     here = ""
     with suppress(FileNotFoundError):
         here = os.getcwd()
-    launch = resolve.resolve(typed, beneath=beneath, env=env)
-    request = launch.request
-    resolve.refuse_on_slurm(request, os.environ)
-    after: list[int] = []
-    if request.after:
-        from tpython.jobs import control
+    return start(submit.spec_of(*resolve.resolve(typed)), here)
 
-        after = control.resolve_after(request)
-    if request.slurm:
-        return _on_slurm(launch, after, here, saved)
-    if request.prints_only:
-        from tpython.launch import printed
 
-        print(printed.render(launch, here), end="")
+def start(spec: JobSpec, here: str) -> int:
+    """Print, run or submit one job. The user typed the command in the directory `here`."""
+    if spec.request.prints_only:
+        print(submit.render(spec, here), end="")
         return 0
-    from tpython.launch import foreground
-
-    if not request.queue:
-        return foreground.run(launch, after, saved)
-    job = foreground.enqueue(launch, after, saved)
-    if not request.quiet:
-        text.say(f"job {job.id} {job.state}; follow it with `tpython logs {job.id} -f`.")
-    print(job.id)
-    return 0
-
-
-def _on_slurm(launch: resolve.Launch, after: list[int], here: str, saved: Workspace | None) -> int:
-    from tpython.slurm import printed, submit
-
-    if launch.request.prints_only:
-        print(printed.render(launch, after, here), end="")
+    receipt = submit.submit([spec])
+    if receipt.attend:
+        return receipt.attend()
+    if not spec.request.quiet:
+        text.say(receipt.words)
+    print(receipt.job.id, flush=True)
+    if not spec.request.wait:
         return 0
-    job = submit.launch_one(launch, after, saved)
-    if not launch.request.quiet:
-        outcome = (
-            f"is skipped: {job.reason}"
-            if job.finished
-            else f"is SLURM's job {job.slurm_id}, log {job.log}"
-        )
-        text.say(f"job {job.id} {outcome}")
-    print(job.id, flush=True)
-    if not launch.request.wait:
-        return 0
-    from tpython.jobs import control
+    from tpython.control import actions
 
-    return control.exit_code(control.wait([job.id])[0])
+    actions.wait([receipt.job.id])
+    return actions.exit_code(next(actions.current([receipt.job.id])))

@@ -6,12 +6,13 @@ import sys
 import time
 from contextlib import suppress
 
-from tpython import text
+from tpython.base import text
+from tpython.base.errors import TpythonError
 from tpython.cli import common
 from tpython.command.split import split_verb
-from tpython.errors import TpythonError
-from tpython.flags import switch
-from tpython.jobs import control, records
+from tpython.config.flags import switch
+from tpython.control import actions
+from tpython.jobs import records
 from tpython.jobs.records import Job
 
 FLAGS = common.table_of(switch("follow", "go on until the job has ended"))
@@ -19,8 +20,8 @@ FLAGS = common.table_of(switch("follow", "go on until the job has ended"))
 
 def run(words: list[str]) -> int:
     options, bare, _ = split_verb(words, FLAGS)
-    jobs = common.jobs_named("logs", bare)
-    for job in jobs:
+    jobs = common.ids_named("logs", bare)
+    for job in actions.current(jobs):
         if len(jobs) > 1:
             print(f"==> job {job.id}, {text.printable(job.name)} <==", flush=True)
         found = _follow(job) if options.get("follow") else _copy(job.log, 0) is not None
@@ -54,6 +55,6 @@ def _follow(job: Job) -> bool:
         time.sleep(0.05)
         return False
 
-    control.wait([job.id], copy_new)
+    actions.wait([job.id], copy_new)
     copy_new()
     return bool(offsets)

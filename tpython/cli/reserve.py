@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from tpython import flags, text, units
+from topology import driver
+from tpython.base import text, units
+from tpython.base.errors import usage
 from tpython.cli import common
-from tpython.errors import usage
-from tpython.flags import Flag
-from tpython.launch import foreground, resolve
+from tpython.command import shell
+from tpython.config import flags
+from tpython.config.flags import Flag
+from tpython.control import submit
+from tpython.launch import resolve
 
 FLAGS = common.table_of(
     Flag("for", "T", flags.limit, "how long to hold them"),
@@ -46,14 +50,14 @@ def run(words: list[str]) -> int:
         )
     seconds = options.pop("for")
     typed = {"name": "reservation", **options, **_FIXED, **_NO_DEFAULTS, "args": (f"{seconds:f}",)}
-    launch = resolve.resolve(typed)
-    resolve.refuse_on_slurm(launch.request, launch.context.env)
-    job = foreground.detach(launch)
-    gpus = ",".join(map(str, job.gpus))
+    receipt = submit.submit([submit.spec_of(*resolve.resolve(typed))])
+    assert receipt.detach
+    job = receipt.detach()
+    gpus, variables = ",".join(map(str, job.gpus)), driver.current().environment(job.gpus)
     text.say(
         f"{text.name_gpus(job.gpus)} reserved for {units.show_time(seconds)}, "
         f"or until `tpython kill {job.id}`.\n"
-        f"Use them with CUDA_DEVICE_ORDER=PCI_BUS_ID CUDA_VISIBLE_DEVICES={gpus}"
+        f"Use them with {' '.join(sorted(shell.assignments(variables)))}"
     )
     print(job.id, gpus)
     return 0

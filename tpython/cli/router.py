@@ -9,9 +9,9 @@ import sys
 from importlib import import_module
 from typing import NoReturn
 
-from tpython import paths, text
+from tpython.base import paths, text
+from tpython.base.errors import USAGE, TpythonError, from_os, usage
 from tpython.command.split import HelpWantedError
-from tpython.errors import USAGE, TpythonError, from_os, usage
 from tpython.process import signals
 
 # Each verb's usage, and what it does.
@@ -34,6 +34,7 @@ VERBS = {
     "clean": ("[--older_than T]", "recover stranded outputs, and prune"),
     "doctor": ("", "check this machine"),
 }
+_FEWEST_OPEN_FILES = 32
 _TAKE_RANKS = ("exec", "sweep", "rerun")
 _NEED_THE_DIRECTORY = ("exec", "sweep", "shell")  # The others work from one that was deleted.
 
@@ -61,6 +62,9 @@ def route(program: str, words: list[str]) -> NoReturn:
 
 
 def _run(program: str, words: list[str]) -> int:
+    if (most := os.sysconf("SC_OPEN_MAX")) < _FEWEST_OPEN_FILES:
+        cause = f"the limit of open files is {most}, and tpython needs {_FEWEST_OPEN_FILES}."
+        raise TpythonError(cause, "Raise it with `ulimit -n`.")
     paths.anchor()
     ranks = program.removeprefix("tpython_ddp")
     ddp = int(ranks) if ranks.isdigit() else 0

@@ -6,14 +6,14 @@ import os
 import time
 from contextlib import suppress
 
-from tpython import environment, store, units
+from tpython.base import environment, store, units
+from tpython.base.text import printable
 from tpython.cli import common
 from tpython.cli.jobs import as_json
 from tpython.command import shell
 from tpython.command.split import split_verb
-from tpython.jobs import code, queue, submissions
+from tpython.jobs import saved_code, submissions
 from tpython.jobs.records import Job
-from tpython.text import printable
 from tpython.workspace import hook_folder
 
 FLAGS = common.table_of(common.JSON)
@@ -39,12 +39,12 @@ def _details(job: Job) -> store.Json:
 
     edits = f"{submission.folder}/edits.diff"
     with suppress(OSError):
-        code.record_edits(submission, any_size=True)
+        saved_code.record_edits(submission, any_size=True)
     with suppress(OSError):
         if workspace and workspace.in_place and not job.finished:
             hook_folder.export_code(workspace)
 
-    return as_json(job, queue.reasons()) | {
+    return as_json(job) | {
         "sweep": submission.sweep or None,
         "command": [
             *["-m"] * (request.kind == "module"),

@@ -6,15 +6,17 @@ import os
 import time
 from typing import TYPE_CHECKING
 
-from topology import cpulist, nvml, sysfs
+from topology import cpulist, driver, sysfs
 from topology.machine import Machine
-from tpython import host, settings, store, text, units
+from tpython.base import store, text, units
 from tpython.cli import common
-from tpython.flags import switch
-from tpython.sharing import admission
-from tpython.sharing.broker import Broker, Scene
-from tpython.sharing.notices import Claim
-from tpython.sharing.view import Occupant, View, describe, user_name
+from tpython.config import settings
+from tpython.config.flags import switch
+from tpython.gpus import admission
+from tpython.gpus.claims import Claim
+from tpython.gpus.machine import allowed_cpus, load_machine
+from tpython.gpus.reserve import GpuReserver, Overview
+from tpython.gpus.usage import GpuUsage, Holder, describe, user_name
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -25,41 +27,41 @@ FLAGS = common.table_of(common.JSON, switch("watch", "update every second, until
 def run(words: list[str]) -> int:
     options = common.only_flags("status", words, FLAGS)
     chosen = settings.load(os.getcwd()).settings
-    machine = host.load(chosen, host.allowed_cpus())
-    broker = Broker(machine.gpus)
+    machine = load_machine(chosen, allowed_cpus())
+    reserver = GpuReserver(machine.gpus)
     if options.get("json"):
         while True:
-            _print_json(machine, broker.look(chosen.idle_gpu_mem))
+            _print_json(machine, reserver.look(chosen))
             if not options.get("watch"):
                 return 0
             print(end="", flush=True)
             time.sleep(1)
-    from tpython.cli import display
+    from tpython.cli import tables
 
-    console = display.console()
+    console = tables.console()
     if not options.get("watch"):
-        console.print(_screen(machine, broker.look(chosen.idle_gpu_mem)))
+        console.print(_screen(machine, reserver.look(chosen)))
         return 0
     from rich.live import Live
 
     with Live(console=console, auto_refresh=False) as live:
         while True:
-            screen = _screen(machine, broker.look(chosen.idle_gpu_mem))
+            screen = _screen(machine, reserver.look(chosen))
             live.update(screen, refresh=True) if console.is_terminal else console.print(screen)
             time.sleep(1)
 
 
-def _strayed_from(process: Occupant, scene: Scene) -> Claim | None:
+def _strayed_from(process: Holder, overview: Overview) -> Claim | None:
     """The claim of an outsider's own job, which was given other GPUs."""
-    claims = (claim for view in scene.views for claim in view.claims)
+    claims = (claim for view in overview.views for claim in view.claims)
     return next((c for c in claims if c.tag == process.tag and c.uid == process.uid), None)
 
 
-def _print_json(machine: Machine, scene: Scene) -> None:
-    waiters = admission.in_turn(scene.waiters)
-    kept = admission.keep_for(waiters, scene.views)
+def _print_json(machine: Machine, overview: Overview) -> None:
+    waiters = admission.in_turn(overview.waiters)
+    kept = admission.keep_for(waiters, overview.views)
 
-    def of_gpu(view: View) -> store.Json:
+    def of_gpu(view: GpuUsage) -> store.Json:
         index = view.gpu.index
         return {
             "index": index,
@@ -68,10 +70,10 @@ def _print_json(machine: Machine, scene: Scene) -> None:
             "users": [user_name(uid) for uid in view.uids],
             "memory_used_mib": view.used,
             "memory_total_mib": view.gpu.memory_mib,
-            "load": None if view.gpu.problem else nvml.load(index),
+            "load": None if view.gpu.problem else driver.current().load(index),
             "cpus": cpulist.render(sysfs.cpus_of(machine.shares[index])),
             "kept_for": user_name(kept[index].uid) if index in kept else None,
-            "notes": _notes(view, scene),
+            "notes": _notes(view, overview),
         }
 
     waiting = [
@@ -85,17 +87,17 @@ def _print_json(machine: Machine, scene: Scene) -> None:
         }
         for w in waiters
     ]
-    common.print_json(gpus=list(map(of_gpu, scene.views)), waiting=waiting)
+    common.print_json(gpus=list(map(of_gpu, overview.views)), waiting=waiting)
 
 
-def _notes(view: View, scene: Scene) -> list[str]:
+def _notes(view: GpuUsage, overview: Overview) -> list[str]:
     notes = [
         f"{user_name(claim.uid)}: job {claim.job} {claim.name}, "
         f"{units.show_time(time.time() - claim.since)}"
         for claim in sorted(view.claims, key=lambda claim: claim.since)
     ]
     for process in view.outsiders:
-        if claim := _strayed_from(process, scene):
+        if claim := _strayed_from(process, overview):
             notes.append(
                 f"{user_name(claim.uid)}: job {claim.job} strayed here from "
                 f"{text.name_gpus(claim.gpus)}"
@@ -106,19 +108,19 @@ def _notes(view: View, scene: Scene) -> list[str]:
     return notes or ([] if view.state == "free" else [describe(view)])
 
 
-def _screen(machine: Machine, scene: Scene) -> RenderableType:
+def _screen(machine: Machine, overview: Overview) -> RenderableType:
     from rich.console import Group
 
-    from tpython.cli import display
+    from tpython.cli import tables
 
     if not machine.gpus:
-        return display.plain("This machine has no GPU; jobs run on the CPU.")
-    waiters = admission.in_turn(scene.waiters)
-    kept, rows = admission.keep_for(waiters, scene.views), []
-    for view in scene.views:
+        return tables.plain("This machine has no GPU; jobs run on the CPU.")
+    waiters = admission.in_turn(overview.waiters)
+    kept, rows = admission.keep_for(waiters, overview.views), []
+    for view in overview.views:
         index, total = view.gpu.index, view.gpu.memory_mib
-        load = None if view.gpu.problem else nvml.load(index)
-        notes = _notes(view, scene)
+        load = None if view.gpu.problem else driver.current().load(index)
+        notes = _notes(view, overview)
         if index in kept and not notes:
             notes = [f"kept for {user_name(kept[index].uid)}"]
         memory = (
@@ -131,7 +133,7 @@ def _screen(machine: Machine, scene: Scene) -> RenderableType:
         rows.append(
             (
                 index,
-                display.state(view.state),
+                tables.state(view.state),
                 memory,
                 "?" if load is None else f"{load}%",
                 cpus,
@@ -143,8 +145,8 @@ def _screen(machine: Machine, scene: Scene) -> RenderableType:
         models.setdefault(gpu.name, []).append(gpu.index)
     title = "; ".join(f"{text.name_gpus(gpus)}: {name}" for name, gpus in models.items())
     parts: list[RenderableType] = [
-        display.plain(title, "dim"),
-        display.table(
+        tables.plain(title, "dim"),
+        tables.table(
             (">GPU", "STATE", ">MEMORY", ">LOAD", "CORES", "USED BY"), rows, wrap=["USED BY"]
         ),
     ]
@@ -161,6 +163,6 @@ def _screen(machine: Machine, scene: Scene) -> RenderableType:
         ]
         parts += [
             "",
-            display.table(("WAITING", "JOB", ">GPUS", ">FOR", "WHY"), lines, wrap=("JOB", "WHY")),
+            tables.table(("WAITING", "JOB", ">GPUS", ">FOR", "WHY"), lines, wrap=("JOB", "WHY")),
         ]
     return Group(*parts)

@@ -10,12 +10,12 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from tpython import environment, paths, store, text
-from tpython.errors import CANNOT_START, usage
+from tpython.base import environment, paths, store, text
+from tpython.base.errors import CANNOT_START, usage
 
 if TYPE_CHECKING:
+    from tpython.model import Workspace
     from tpython.workspace.job_files import JobFiles
-    from tpython.workspace.layout import Workspace
 
 
 def run(words: list[str]) -> int:
@@ -37,9 +37,9 @@ def _snapshot(source: str, at_the_end: str, programs: str, shell: str) -> None:
 
 
 def _workspace(source: str, at_the_end: str, shell: str, *, in_place: bool) -> Workspace:
-    from tpython import settings
-    from tpython.jobs import code
-    from tpython.jobs.tidy import OWNER_FILE
+    from tpython.config import settings
+    from tpython.control.clean import OWNER_FILE
+    from tpython.jobs import saved_code
     from tpython.process import tree
     from tpython.workspace import freeze
 
@@ -48,7 +48,7 @@ def _workspace(source: str, at_the_end: str, shell: str, *, in_place: bool) -> W
     workspace = freeze.freeze(store.unpack(freeze.Source, json.loads(source)), chosen, use)
     owner = f"{paths.hostname()} {shell} {tree.birth(int(shell))}\n"
     store.write_bytes(f"{workspace.folder}/{OWNER_FILE}", owner.encode())
-    code.prune(chosen.saved_code_cap)
+    saved_code.prune(chosen.saved_code_cap)
     return workspace
 
 
@@ -67,29 +67,27 @@ def _finish(folder: str) -> int:
         _files_of(workspace).end(text.say)
         if workspace.kept_code:
             text.say(f"the job's code is kept in {workspace.kept_code}.")
-    report = closing.close(folder, os.path.basename(folder), keep_copy=workspace.keep)
-    for note in report.notes:
-        text.say(note)
+    report = closing.close(folder, os.path.basename(folder), workspace.keep, text.say)
     return 0 if report.complete else CANNOT_START
 
 
 def _reap(pocket: str, _tag: str) -> None:
-    """The guard, after its keeper has died."""
+    """End a job whose keeper has died. Its guard runs this."""
     import socket
 
-    from tpython.jobs import ending, queue
+    from tpython.jobs import changes, records, recovery
     from tpython.process import guard, tree
 
-    tree.end_family(0)
+    tree.end_all(0)
     job_id = guard.take_back(socket.socket(fileno=int(pocket)))
     # The keeper may have held a job that it had not started yet. That one is still queued.
-    queue.announce([job_id])
+    changes.announce([job_id])
     if job_id:
-        ending.settle(job_id, "its keeper was killed")
+        recovery.settle(records.read(job_id), "its keeper was killed")
 
 
 def _dispatch() -> None:
-    from tpython.jobs import dispatcher
+    from tpython.backends.local import dispatcher
 
     dispatcher.serve()
 
@@ -101,21 +99,21 @@ def _notify() -> None:
 
 
 def _starting(job_id: str) -> int:
-    from tpython.slurm import node
+    from tpython.backends.slurm import node
 
     return node.starting(int(job_id))
 
 
 def _ended(job_id: str) -> None:
+    from tpython.backends.slurm import node
     from tpython.process import signals
-    from tpython.slurm import node
 
     signals.hold_back()  # SLURM may be sending TERM to all that is left of the job.
     node.ended(int(job_id))
 
 
 def _share(ranks: str, *counts: str) -> None:
-    from tpython.slurm import node
+    from tpython.backends.slurm import node
 
     print(node.share(int(ranks), counts))
 

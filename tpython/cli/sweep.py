@@ -5,14 +5,21 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from tpython import flags, store, text, userfile
+from tpython.base import store, text
+from tpython.base.errors import usage
 from tpython.cli import common
 from tpython.command import shell
 from tpython.command.split import split_verb
-from tpython.errors import usage
-from tpython.flags import Flag, Options, switch
-from tpython.jobs import control, grid, history, ledger, notify, submissions, sweep, sweepfile
-from tpython.launch.resolve import Launch
+from tpython.config import flags
+from tpython.config.files import read_text
+from tpython.config.flags import Flag, Options, switch
+from tpython.control import actions, submit
+from tpython.control.rerun import environment_of
+from tpython.jobs import notify, saved_code, submissions, sweep_records
+from tpython.model import Request
+from tpython.sweeps import file, grid
+from tpython.sweeps import submit as points
+from tpython.sweeps.submit import Order
 
 
 def _pair(word: str) -> tuple[str, str]:
@@ -56,38 +63,41 @@ def run(words: list[str]) -> int:
     order = (
         _resumed(options, extra)
         if "resume" in options
-        else _order(options, bare[0], userfile.read_text(bare[0]), extra)
+        else _order(options, bare[0], read_text(bare[0]), extra)
     )
     if options.get("list"):
-        for launch in sweep.launches(order):
-            print(_command(launch))
+        for spec in points.specs(order):
+            print(_command(spec.request))
         if order.sweep.advice:
             text.say(order.sweep.advice)
         return 0
     if order.typed.get("basic") or order.typed.get("taskset_debug"):
-        return _print_each(order)
-    book = sweep.run(order)
+        here = os.getcwd()
+        for spec in points.specs(order):
+            print(submit.render(spec, here), end="")
+        return 0
+    record = points.run(order)
     if not (options.get("wait") or options.get("archive") or order.sweep.launch.get("wait")):
-        print(text.printable(book.name))
+        print(text.printable(record.name))
         return 0
     from tpython.cli import progress
 
-    jobs = progress.follow(book, extra, quiet=bool(options.get("quiet")))
+    jobs = progress.follow(record, extra, quiet=bool(options.get("quiet")))
     if options.get("archive"):
-        from tpython.jobs import bundle
+        from tpython.sweeps import archive
 
-        print(bundle.write(book, ledger.variant(extra), jobs))
-    return int(any(map(control.exit_code, jobs)))
+        print(archive.write(record, sweep_records.variant(extra), jobs))
+    return int(any(map(actions.exit_code, jobs)))
 
 
-def _order(options: Options, path: str, content: str, extra: Sequence[str]) -> sweep.Order:
+def _order(options: Options, path: str, content: str, extra: Sequence[str]) -> Order:
     choice = grid.Choice(
         options.get("collection", ""), options.get("set", ()), options.get("only", ()), tuple(extra)
     )
     stored = {name: value for name, value in options.items() if name not in _NOT_STORED}
     kept = notify.without_urls(content)
-    return sweep.Order(
-        sweepfile.read(content, path, choice),
+    return Order(
+        file.read(content, path, choice),
         {name: value for name, value in options.items() if name not in _OWN},
         tuple(extra),
         {"file": os.path.abspath(path), "text": kept, "options": stored},
@@ -97,11 +107,13 @@ def _order(options: Options, path: str, content: str, extra: Sequence[str]) -> s
     )
 
 
-def _resumed(options: Options, extra: Sequence[str]) -> sweep.Order:
+def _resumed(options: Options, extra: Sequence[str]) -> Order:
     name = options["resume"]
-    book = ledger.find(name)
-    if not book or not (given := book.runs.get(ledger.variant(extra)) or book.runs.get("")):
-        how = " with these extra arguments" if book else ""
+    record = sweep_records.find(name)
+    if not record or not (
+        given := record.runs.get(sweep_records.variant(extra)) or record.runs.get("")
+    ):
+        how = " with these extra arguments" if record else ""
         raise usage(f"no sweep {name} has been run{how}.", "Start it with: tpython sweep FILE")
     with store.understanding(f"the record of the sweep {name}"):
         submission = submissions.read(given["submission"])
@@ -109,35 +121,19 @@ def _resumed(options: Options, extra: Sequence[str]) -> sweep.Order:
         order = _order(flags.overlay(before, options), given["file"], given["text"], extra)
     saved = None
     if submission.workspace and not options.get("fresh_code"):
-        saved = history.to_restore(submission, f"the sweep {name}")
-        if changed := history.changed_code(submission):
+        saved = saved_code.to_restore(submission, f"the sweep {name}")
+        if changed := saved_code.changed_since(submission):
             text.say(
                 f"the code has changed since ({text.some(changed, 3)}); the stored code runs, "
                 "unless you add --fresh_code."
             )
     typed = order.typed | {"workdir": submission.context.cwd}
-    return order._replace(typed=typed, saved=saved, env=history.environment_of(submission))
+    return order._replace(typed=typed, saved=saved, env=environment_of(submission))
 
 
-def _command(launch: Launch) -> str:
-    request = launch.request
+def _command(request: Request) -> str:
     if request.kind == "each":
         return "\n".join(map(text.printable, request.args))
     start = {"module": ["-m"], "exec": ["exec"]}.get(request.kind, [])
     program = f"tpython_ddp{request.ddp}" if request.ddp else "tpython"
     return shell.join([program, *request.python_flags, *start, request.target, *request.args])
-
-
-def _print_each(order: sweep.Order) -> int:
-    from tpython.launch import printed
-    from tpython.slurm import printed as for_slurm
-
-    here = os.getcwd()
-    for launch in sweep.launches(order):
-        print(
-            for_slurm.render(launch, (), here)
-            if launch.request.slurm
-            else printed.render(launch, here),
-            end="",
-        )
-    return 0

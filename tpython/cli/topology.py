@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 
-from topology import cpulist, nvml, sysfs
+from topology import cpulist, driver, sysfs
 from topology.machine import Machine
-from tpython import host, settings, text, units
+from tpython.base import text, units
 from tpython.cli import common
+from tpython.config import settings
+from tpython.gpus.machine import allowed_cpus, load_machine
 
 FLAGS = common.table_of(common.JSON)
 _SOURCES = {
@@ -20,7 +22,7 @@ _LEGEND = "NVn: n NVLinks. PIX, PXB: PCIe switches. PHB, NODE: one node. SYS: ac
 
 def run(words: list[str]) -> int:
     options = common.only_flags("topology", words, FLAGS)
-    machine = host.load(settings.load(os.getcwd()).settings, host.allowed_cpus())
+    machine = load_machine(settings.load(os.getcwd()).settings, allowed_cpus())
     if not options.get("json"):
         _draw(machine)
         return 0
@@ -42,7 +44,7 @@ def run(words: list[str]) -> int:
 def _draw(machine: Machine) -> None:
     from rich.tree import Tree
 
-    from tpython.cli import display
+    from tpython.cli import tables
 
     def cpus(cores: tuple[sysfs.Core, ...]) -> str:
         return f"{text.count(len(cores), 'core')}, CPUs {cpulist.render(sysfs.cpus_of(cores))}"
@@ -53,46 +55,46 @@ def _draw(machine: Machine) -> None:
         ):
             if home == node:
                 size = f" {units.show_size(gpu.memory_mib)}" if gpu.memory_mib else ""
-                line = display.plain(f"GPU {gpu.index}", "bold green") + display.plain(
+                line = tables.plain(f"GPU {gpu.index}", "bold green") + tables.plain(
                     f"  {gpu.name}{size}  "
                 )
-                line += display.plain(cpus(share), "cyan")
-                parent.add(line + display.plain(f"  {gpu.problem}", "red") if gpu.problem else line)
+                line += tables.plain(cpus(share), "cyan")
+                parent.add(line + tables.plain(f"  {gpu.problem}", "red") if gpu.problem else line)
 
-    cores, console = machine.hardware.cores, display.console()
+    cores, console = machine.hardware.cores, tables.console()
     shares = f"; shares: {_SOURCES[machine.source]}" if machine.gpus else ""
     root = Tree(
-        display.plain(
+        tables.plain(
             f"{text.count(len(machine.gpus), 'GPU')}, {cpus(machine.cores)}{shares}", "bold"
         )
     )
     drawn: set[int] = set()
     for socket in dict.fromkeys(core.socket for core in cores):
-        branch = root.add(display.plain(f"socket {socket}"))
+        branch = root.add(tables.plain(f"socket {socket}"))
         for node in dict.fromkeys(core.node for core in cores if core.socket == socket):
             own = tuple(core for core in cores if (core.socket, core.node) == (socket, node))
-            twig = branch.add(display.plain(f"node {node}: {cpus(own)}"))
+            twig = branch.add(tables.plain(f"node {node}: {cpus(own)}"))
             if node not in drawn:
                 drawn.add(node)
                 add_gpus(twig, node)
     if None in machine.hardware.homes:
-        add_gpus(root.add(display.plain("node unknown")), None)
+        add_gpus(root.add(tables.plain("node unknown")), None)
     console.print(root)
     if machine.crowded:
-        console.print(display.plain("There are fewer cores than GPUs, so some GPUs share a core."))
-    if len(machine.gpus) > 1 and (links := nvml.links(machine.gpus)):
+        console.print(tables.plain("There are fewer cores than GPUs, so some GPUs share a core."))
+    if len(machine.gpus) > 1 and (links := driver.current().links(machine.gpus)):
         indices = [gpu.index for gpu in machine.gpus]
         width = max(4, *map(len, links.values())) + (len(indices) < 15)
         console.print(
-            display.plain("\nGPU" + "".join(f"{i:>{width}}" for i in indices), "bold"),
+            tables.plain("\nGPU" + "".join(f"{i:>{width}}" for i in indices), "bold"),
             soft_wrap=True,
         )
         for a in indices:
-            row = display.plain(f"{a:>3}", "bold")
+            row = tables.plain(f"{a:>3}", "bold")
             for label in (links.get((a, b), "-") for b in indices):
-                row += display.plain(
+                row += tables.plain(
                     f"{label:>{width}}",
                     "green" if label.startswith("NV") else "dim" * (label == "SYS"),
                 )
             console.print(row, soft_wrap=True)
-        console.print(display.plain(_LEGEND, "dim"))
+        console.print(tables.plain(_LEGEND, "dim"))

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from tpython import text
+from itertools import islice
+
+from tpython.base import text
 from tpython.cli import common
 from tpython.command.split import split_verb
-from tpython.jobs import control, ending
+from tpython.control import actions
 
 FLAGS = common.table_of()
 
 
 def run(words: list[str]) -> int:
     """Exits as the first of the jobs that did not succeed."""
-    jobs = common.jobs_named("wait", split_verb(words, FLAGS)[1])
-    if held := [job.id for job in jobs if job.state == "held"]:
-        text.say(f"job {held[0]} is held, and waits for `tpython release`.")
-    failed = [job for job in control.wait([job.id for job in jobs]) if control.exit_code(job)]
-    for job in failed[:10]:
-        text.say(f"{ending.outcome(job)}.")
-    return control.exit_code(failed[0]) if failed else 0
+    job_ids = common.ids_named("wait", split_verb(words, FLAGS)[1])
+    if held := next((job for job in actions.current(job_ids) if job.state == "held"), None):
+        text.say(f"job {held.id} is held, and waits for `tpython release`.")
+    actions.wait(job_ids)
+    failed = list(islice(filter(actions.exit_code, actions.current(job_ids)), 10))
+    for job in failed:
+        text.say(f"{job.outcome}.")
+    return actions.exit_code(failed[0]) if failed else 0

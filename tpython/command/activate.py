@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import subprocess
 import tempfile
 from collections.abc import Sequence
 
+from tpython.base.errors import TpythonError
 from tpython.command.interpreter import locate
-from tpython.environment import Env
-from tpython.errors import TpythonError
+from tpython.model import Env
 
 _LIMIT = 60
 _DUMP = ["/bin/sh", "-c", 'cat /proc/$$/environ >"$0"']
@@ -39,12 +38,12 @@ def in_conda_env(name: str, env: Env, cwd: str) -> Env:
 
 
 def _capture(argv: Sequence[str], env: Env, cwd: str, what: str, fix: str) -> Env:
-    from tpython import programs
+    from tpython.process import programs
 
     with tempfile.NamedTemporaryFile(prefix="tpython-env-") as file:
         try:
             reply = programs.run([*argv, *_DUMP, file.name], env=env, cwd=cwd, limit=_LIMIT)
-        except subprocess.TimeoutExpired:
+        except TimeoutError:
             raise TpythonError(f"{what} did not load in {_LIMIT} s.", fix) from None
         entries = os.fsdecode(file.read()).split("\0")
     if reply.code or not any(entries):

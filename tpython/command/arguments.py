@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from tpython.command.program import Program
-from tpython.request import Request
+from tpython.model import Program, Request
 
 
 def has_flag(args: Sequence[str], flag: str) -> bool:

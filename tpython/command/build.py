@@ -1,69 +1,38 @@
-"""Build the plan. No I/O happens here."""
+"""Build a job's command line and environment. No I/O happens here."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import NamedTuple
-
 from topology import cpulist
+from tpython.base import paths
 from tpython.command import arguments, ranks
-from tpython.command.program import Program
-from tpython.plan import CpuShare, Placement, Plan
-from tpython.request import Request
+from tpython.model import Code, CpuShare, JobSpec, Placement, Plan, Program, Request
 
 
-class Code(NamedTuple):
-    """Where the job finds its code. By default it is the project's own, as it was typed."""
-
-    cwd: str
-    script: str = ""
-    hook: str = ""
-    commit: str = ""
-    configs: Mapping[int, str] = {}
-    env: Mapping[str, str] = {}  # What else the hook needs.
-    runner: tuple[str, ...] = ()  # Stands before a program that the hook cannot enter.
-    shell_lines: tuple[str, ...] = ()  # The commands of `each`, with the runner before scripts.
-
-
-def build(
-    request: Request,
-    program: Program,
-    placement: Placement,
-    code: Code,
-    caller: Mapping[str, str],
-    *,
-    logged: bool = True,
-    port: int = 0,
-    pin: str | None = None,
-) -> Plan:
-    """`caller` is the user's environment. `pin` replaces the shell text that pins each rank."""
+def build(spec: JobSpec, placement: Placement, code: Code, port: int) -> Plan:
+    request, program, caller = spec.request, spec.program, spec.context.env
     request = request._replace(args=code.shell_lines or request.args)
     args, changes = arguments.rewrite(request, program, placement.gpu_count, code.configs)
     argv = [*code.runner, *plain_command(request, program, code.script, args)]
-    env: dict[str, str] = {}
-    if placement.granted is None:
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, placement.gpus))
-        env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # CUDA's own order is fastest first.
+    env = dict(placement.devices)
+    defaults: dict[str, str] = {}
     if share := placement.rank_shares[0] if placement.rank_shares else placement.share:
-        env |= _thread_counts(share, caller)
+        defaults |= thread_counts(share)
+    elif placement.on_node and request.cpus and not request.ddp:
+        defaults["OMP_NUM_THREADS"] = str(request.cpus)
     if request.ddp:
-        if pin is None:
-            pin = ranks.pin_by_rank(
-                [_rank_prefix(own, placement, caller) for own in placement.rank_shares]
-            )
-        argv = ranks.launch(request, program, argv, pin, port)
-        defaults = ranks.torchrun_defaults(request, program)
-        env |= {name: value for name, value in defaults.items() if name not in caller}
+        rank = ["sh", code.rank_script or f"{ranks.HERE}/rank.sh", *_pins(spec, placement), *argv]
+        argv = ranks.launch(request, program, rank, port)
+        defaults |= ranks.torchrun_defaults(request, program)
     if placement.share and placement.pinned:
         argv = ["taskset", "-c", cpulist.render(placement.share.cpus), *argv]
-    if logged and "PYTHONUNBUFFERED" not in caller:
-        env["PYTHONUNBUFFERED"] = "1"  # Into a pipe, Python would hold prints back from the log.
+    if not request.basic:
+        defaults["PYTHONUNBUFFERED"] = "1"  # Into a pipe, Python would hold prints back.
+    if code.commit:
+        defaults["WANDB_GIT_COMMIT"] = code.commit
+    env |= {name: value for name, value in defaults.items() if name not in caller}
     if code.hook:
         env["PYTHONPATH"] = ":".join(filter(None, [code.hook, caller.get("PYTHONPATH")]))
-    env |= code.env
-    if code.commit and "WANDB_GIT_COMMIT" not in caller:
-        env["WANDB_GIT_COMMIT"] = code.commit
-    return Plan(tuple(argv), env, code.cwd, bool(request.ddp), tuple(changes))
+    return Plan(tuple(argv), env | dict(code.env), code.cwd, bool(request.ddp), tuple(changes))
 
 
 def plain_command(request: Request, program: Program, script: str, args: list[str]) -> list[str]:
@@ -81,16 +50,22 @@ def plain_command(request: Request, program: Program, script: str, args: list[st
     return [*python, f"./{path}" if path.startswith("-") and path != "-" else path, *args]
 
 
-def _thread_counts(share: CpuShare, caller: Mapping[str, str]) -> dict[str, str]:
-    counts = {"OMP_NUM_THREADS": share.cores, "PYTHON_CPU_COUNT": len(share.cpus)}
-    return {name: str(count) for name, count in counts.items() if name not in caller}
+def thread_counts(share: CpuShare) -> dict[str, str]:
+    return {"OMP_NUM_THREADS": str(share.cores), "PYTHON_CPU_COUNT": str(len(share.cpus))}
 
 
-def _rank_prefix(share: CpuShare, placement: Placement, caller: Mapping[str, str]) -> list[str]:
-    prefix = []
-    counts = _thread_counts(share, caller)
-    if counts != _thread_counts(placement.rank_shares[0], caller):
-        prefix += ["env", *(f"{name}={count}" for name, count in counts.items())]
-    if placement.pinned and len(placement.rank_shares) > 1:
-        prefix += ["taskset", "-c", cpulist.render(share.cpus)]
-    return prefix
+def _pins(spec: JobSpec, placement: Placement) -> list[str]:
+    """The words that tell rank.sh where each rank runs."""
+    ours = [
+        name for name in ("OMP_NUM_THREADS", "PYTHON_CPU_COUNT") if name not in spec.context.env
+    ]
+    if placement.on_node and placement.pinned:
+        return [":".join(["ask", str(spec.request.ddp), *ours]), *paths.step()[:2]]
+    if len(placement.rank_shares) < 2:
+        return ["-"]
+    first, entries = thread_counts(placement.rank_shares[0]), []
+    for share in placement.rank_shares:
+        counts = thread_counts(share)
+        own = [f"{name}={counts[name]}" for name in ours if counts[name] != first[name]]
+        entries.append(":".join([cpulist.render(share.cpus), *own]))
+    return ["/".join(entries)]

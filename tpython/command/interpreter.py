@@ -7,7 +7,7 @@ import re
 import subprocess
 from collections.abc import Callable, Mapping
 
-from tpython.errors import NOT_EXECUTABLE, NOT_FOUND, TpythonError
+from tpython.base.errors import NOT_EXECUTABLE, NOT_FOUND, TpythonError
 
 # Finds torch's version file without importing torch, which takes seconds.
 _FIND_TORCH = (

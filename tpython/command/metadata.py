@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import signal
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from tpython import units
+from tpython.base import units
+from tpython.base.errors import TpythonError
 from tpython.command import arguments
 from tpython.command.build import plain_command
-from tpython.command.program import Program
-from tpython.errors import TpythonError
-from tpython.request import Request
+from tpython.model import Context, Env, JobSpec, Program, Request
 
-_BLOCK = r"__WRITE_META_SEP____START_META__(.*?)__END_META__"
+_START, _END = "__WRITE_META_SEP____START_META__", "__END_META__"
+_MOST_OUTPUT, _LARGEST_BLOCK = 64 << 20, 1 << 20
 _WAY_OUT = "Mend the script, or skip the question with --query_metas 0."
 
 
@@ -31,15 +30,13 @@ def side_command(request: Request, program: Program, gpu_count: int, flag: list[
     return plain_command(alone, program, "", [*args[:at], *flag, *args[at:]])
 
 
-def run_briefly(
-    argv: Sequence[str], cwd: str, env: Mapping[str, str], limit: float
-) -> tuple[int | None, str, str]:
-    """The exit code (None after `limit`), stdout and stderr. Nothing that it started survives."""
+def run_briefly(argv: Sequence[str], context: Context, env: Env) -> tuple[int | None, str, str]:
+    """Run a command, and end all that it starts. Returns its code (None if too slow) and output."""
     # Files, since a pipe stays open for as long as any forked helper lives.
     with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
         process = subprocess.Popen(
             argv,
-            cwd=cwd,
+            cwd=context.cwd,
             env=env,
             stdin=subprocess.DEVNULL,
             stdout=out,
@@ -49,31 +46,25 @@ def run_briefly(
         code = None
         try:
             with suppress(subprocess.TimeoutExpired):
-                code = process.wait(limit)
+                code = process.wait(context.settings.probe_time)
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
         out.seek(0)
         err.seek(0)
-        return code, os.fsdecode(out.read()), os.fsdecode(err.read())
+        return code, os.fsdecode(out.read(_MOST_OUTPUT)), os.fsdecode(err.read(_MOST_OUTPUT))
 
 
-def probe(
-    request: Request,
-    program: Program,
-    gpu_count: int,
-    cwd: str,
-    env: Mapping[str, str],
-    limit: float,
-) -> Program:
-    """`program` with the script's answer."""
+def probe(spec: JobSpec, gpu_count: int, env: Env) -> Program:
+    """Ask the script, and return its program with the answer."""
+    request, program, context = spec[:3]
     argv = side_command(request, program, gpu_count, ["--write_metas", "1"])
-    code, out, err = run_briefly(argv, cwd, env, limit)
+    code, out, err = run_briefly(argv, context, env)
     asked = f"{request.target} --write_metas 1"
     if code is None:
         raise TpythonError(
-            f"{asked} did not finish in {units.show_time(limit)}.",
+            f"{asked} did not finish in {units.show_time(context.settings.probe_time)}.",
             f"{_WAY_OUT} The setting probe_time gives it longer.",
         )
     if code:
@@ -83,20 +74,25 @@ def probe(
         raise TpythonError(f"{asked} failed with exit code {code}: {last}", _WAY_OUT + gpus)
     try:
         experiment, included = parse(f"{out}\n{err}")
-    except ValueError as error:
-        raise TpythonError(f"{asked} gave no usable metadata: {error}.", _WAY_OUT) from None
-    folder = experiment and os.path.abspath(os.path.join(cwd, os.path.expanduser(experiment)))
+    except (ValueError, RecursionError) as error:
+        why = error if isinstance(error, ValueError) else "it is nested too deeply"
+        raise TpythonError(f"{asked} gave no usable metadata: {why}.", _WAY_OUT) from None
+    folder = experiment and os.path.abspath(
+        os.path.join(context.cwd, os.path.expanduser(experiment))
+    )
     return program._replace(probes=False, experiment=folder, included=included)
 
 
 def parse(output: str) -> tuple[str, tuple[tuple[str, tuple[str, ...]], ...]]:
-    """The experiment's folder and the arguments to include. Raises ValueError."""
-    blocks = re.findall(_BLOCK, output, re.DOTALL)
+    """The experiment's folder and the arguments to include. Raises ValueError or RecursionError."""
+    blocks = [part.partition(_END)[0] for part in output.split(_START)[1:] if _END in part]
     if not blocks:
         raise ValueError("it printed no __WRITE_META_SEP____START_META__{...}__END_META__")
     experiment = ""
     included: dict[str, Any] = {}
     for block in blocks:
+        if len(block) > _LARGEST_BLOCK:
+            raise ValueError("a block is larger than 1 MiB")
         data = json.loads(block)
         if not isinstance(data, dict):
             raise ValueError("a block is not a JSON object")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tpython.command.shell import assignments, join, quote
-from tpython.plan import Plan
+from tpython.model import Plan
 
 # Stands in a plan for a workspace that the script is yet to make.
 WORKSPACE = "/@tpython-workspace@"
@@ -24,10 +24,6 @@ def command(plan: Plan, separator: str = " ") -> str:
         for name, value in plan.env.items()
     ]
     return separator.join([*filter(None, settings), " ".join(map(word, plan.argv))])
-
-
-def freeze_lines(freeze: Sequence[str]) -> list[str]:
-    return ["# Freeze the code.", f'workspace=$({join(freeze)} "$$") || exit']
 
 
 def finish_lines(finish: Sequence[str]) -> list[str]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 
-from tpython.errors import did_you_mean, usage
-from tpython.flags import FLAGS, GPU_CHOICES, SHORT, Flag, Options, looks_like_gpus, switch
+from tpython.base.errors import did_you_mean, usage
+from tpython.config.flags import FLAGS, GPU_CHOICES, SHORT, Flag, Options, looks_like_gpus, switch
 
 # The only words that are tpython's after the script. This list never grows: each addition would
 # take an argument away from somebody's script.

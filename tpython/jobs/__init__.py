@@ -1,1 +1,1 @@
-"""Run records, and what drives many launches: the dispatcher and sweeps."""
+"""What is stored of jobs, and how their state changes."""

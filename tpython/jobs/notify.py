@@ -12,9 +12,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from tpython import environment, paths, text, userfile
-from tpython.environment import Env
-from tpython.errors import TpythonError, usage
+from tpython.base import environment, paths, text
+from tpython.base.errors import TpythonError, usage
+from tpython.config.files import parse_toml
+from tpython.jobs import records, submissions
+from tpython.jobs.records import Job
+from tpython.jobs.submissions import Submission
+from tpython.model import Env
 
 _LIMIT = 60
 _COMMENT_OR_STRING = "|".join(
@@ -53,14 +57,14 @@ def without_urls(content: str) -> str:
     if "notify" not in content:
         return content
     try:
-        urls = set(_urls(userfile.parse_toml(content.removeprefix("\ufeff"), "")))
+        urls = set(_urls(parse_toml(content.removeprefix("\ufeff"), "")))
     except TpythonError:
         return content
 
     def blanked(token: re.Match[str]) -> str:
         if token[0].startswith("#"):
             return "#" if "notify" in token[0] and "://" in token[0] else token[0]
-        return '""' if userfile.parse_toml(f"x = {token[0]}", "")["x"] in urls else token[0]
+        return '""' if parse_toml(f"x = {token[0]}", "")["x"] in urls else token[0]
 
     return re.sub(_COMMENT_OR_STRING, blanked, content)
 
@@ -73,10 +77,27 @@ def _urls(table: dict[str, Any]) -> Iterator[str]:
             yield from _urls(value)
 
 
-def send(urls: Sequence[str], env: Env, title: str, body: str, log: str = "") -> None:
-    """Returns at once. The URLs go through a pipe, since any user can read a command line.
+def of_end(job: Job, submission: Submission) -> None:
+    """Tell of the end of a job, or of the sweep whose last job it is."""
+    title, body = f"{job.name} {job.state}", f"{job.outcome}, on {paths.hostname()}. Log: {job.log}"
+    if submission.sweep:
+        counts = submissions.summary(submissions.tally(submission.token))
+        title = f"sweep {submission.sweep} ended: {counts}"
+        body = f"{title}, on {paths.hostname()}."
+    send(submission.context.notify, submission.context.env, f"tpython: {title}", body, job.log)
 
-    A failure is noted in `log`.
+
+def of_brake(submission: Submission) -> None:
+    body = f"{submissions.BRAKE_REASON}, so the rest are held, on {paths.hostname()}."
+    context, log = submission.context, records.read(submission.first_id).log
+    send(context.notify, context.env, f"tpython: sweep {submission.sweep} is held", body, log)
+
+
+def send(urls: Sequence[str], env: Env, title: str, body: str, log: str = "") -> None:
+    """Start sending a message. A failure is noted in `log`.
+
+    The URLs go through a pipe, since any user can read a command line. Keepers of earlier releases
+    call this too, so its arguments stay.
     """
     if not urls:
         return
@@ -102,8 +123,7 @@ def deliver() -> None:
 
     def give_up(*_signal: object) -> None:
         for log in logs:
-            with suppress(OSError), open(log, "ab") as file:
-                file.write(text.message(f"a notification was not delivered ({title})."))
+            text.to_log(log, f"a notification was not delivered ({title}).")
         os._exit(1)
 
     signal.signal(signal.SIGALRM, give_up)

@@ -1,19 +1,14 @@
-"""One private record for each job.
-
-An unfinished job has a marker file under its host. Whoever holds the marker's lock owns the job
-and alone may change its record. So a running job whose marker is unlocked has lost its keeper.
-"""
+"""Read and write job.json, the record of one job. jobs/lifecycle.py says who may write it."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import signal
+from contextlib import suppress
 from typing import NamedTuple
 
-from tpython import locks, paths, store
-from tpython.command.program import Program
-from tpython.request import Request
+from tpython.base import locks, paths, store, units
+from tpython.model import Program, Request
 
 UNFINISHED = ("queued", "held", "running")
 
@@ -55,6 +50,28 @@ class Job(NamedTuple):
     @property
     def finished(self) -> bool:
         return self.state not in UNFINISHED
+
+    @property
+    def succeeded(self) -> bool:
+        """A point whose script said that it was complete counts."""
+        return self.state == "succeeded" or (self.state == "skipped" and self.exit_code == 0)
+
+    @property
+    def outcome(self) -> str:
+        """As in `job 17 failed (exit code 3) after 2h5m`."""
+        details = [self.reason] if self.reason else []
+        if self.exit_code and self.exit_code < 0:
+            details.append(signal.strsignal(-self.exit_code) or f"signal {-self.exit_code}")
+        elif self.exit_code:
+            details.append(f"exit code {self.exit_code}")
+        state = f"was {self.state}" if self.state in ("killed", "lost", "skipped") else self.state
+        why = f" ({'; '.join(details)})" if details else ""
+        took = f" after {units.show_time(self.ended - self.started)}" if self.started else ""
+        return f"job {self.id} {state}{why}{took}"
+
+    @property
+    def default_log(self) -> str:
+        return self.request.log_file or f"{self.program.experiment or self.folder}/log.txt"
 
     @property
     def folder(self) -> str:
@@ -119,48 +136,24 @@ def active_ids(host: str = "") -> list[int]:
     return _numbers(f"{paths.host(host)}/active")
 
 
+def all_active() -> list[int]:
+    return sorted(job_id for host in hosts() for job_id in active_ids(host))
+
+
 def marker(job_id: int, host: str = "") -> str:
     return f"{paths.host(host)}/active/{job_id}"
 
 
-def activate(job: Job, *, owned: bool = False) -> int | None:
-    """Make a written record count. If `owned`, returns the descriptor that holds its lock."""
+def activate_locked(job: Job) -> int:
+    """Make a written record count, with its lock held from the start. Returns the descriptor."""
     path = marker(job.id, job.host)
-    paths.private(os.path.dirname(path))
-    if not owned:
-        os.close(locks.open_file(path))
-        return None
-    fd = locks.open_file(f"{path}.new")
-    locks.take(fd)
+    locks.take(fd := locks.open_file(f"{path}.new"))
     os.rename(f"{path}.new", path)
     return fd
 
 
-def own(job_id: int, host: str = "") -> int | None:
-    """The descriptor that now holds the job's lock. None if it has an owner, or is over."""
-    try:
-        fd = os.open(marker(job_id, host), os.O_RDWR)
-    except FileNotFoundError:
-        return None
-    if locks.take(fd) and os.fstat(fd).st_nlink:
-        return fd
-    os.close(fd)
-    return None
-
-
-@contextmanager
-def owning(job_id: int, host: str = "") -> Iterator[Job | None]:
-    """The job as it is now, if it could be owned."""
-    fd = own(job_id, host)
-    try:
-        yield None if fd is None else read(job_id)
-    finally:
-        if fd is not None:
-            locks.release(fd)
-
-
 def retire(job: Job) -> None:
-    """The last step of a job. `wait` returns after it."""
+    """List the job as finished and remove its marker, after which `wait` returns."""
     with suppress(OSError), open(f"{paths.home()}/finished", "ab", buffering=0) as file:
         file.write(b"%d\n" % job.id)
     with suppress(FileNotFoundError):

@@ -5,31 +5,18 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from typing import NamedTuple
 
-from tpython import environment, locks, paths, store
-from tpython.environment import Env
-from tpython.settings import Settings
-from tpython.workspace.layout import Workspace
+from tpython.base import environment, locks, paths, store
+from tpython.jobs.records import Job
+from tpython.model import Context, JobSpec, Settings, Workspace
 
 # Bytes of the lock file. Jobs hold them shared; emptying and removing the workspace need them
 # whole.
 RUNNING, IN_USE = 0, 1
-_PENDING = b"."
 # A release that knows only version 1 must not run these jobs: it would not serve their code.
 _VERSION_IN_PLACE = 2
-
-
-class Context(NamedTuple):
-    """The caller, at submission. `env` and `notify` hold secrets, which are stored apart."""
-
-    cwd: str
-    env: Env
-    settings: Settings
-    umask: int = 0o022
-    allowed_cpus: str = ""
-    open_files: int = 0
-    notify: tuple[str, ...] = ()
 
 
 class Submission(NamedTuple):
@@ -52,16 +39,19 @@ class Submission(NamedTuple):
     def ids(self) -> range:
         return range(self.first_id, self.first_id + self.size)
 
+    def spec_of(self, job: Job) -> JobSpec:
+        return JobSpec(job.request, job.program, self.context, job.after, None, job.point)
 
-def write(submission: Submission, *, durable: bool) -> None:
+
+def write(submission: Submission, *, durable: bool, held: bool = False) -> None:
     folder, context = paths.private(submission.folder), submission.context
     plain, secret = environment.split_secrets(context.env)
     store.write(
         f"{folder}/secrets.json", {"env": secret, "notify": context.notify}, durable=durable
     )
-    store.write_bytes(f"{folder}/tally", _PENDING * submission.size)
+    store.write_bytes(f"{folder}/tally", (b"h" if held else b".") * submission.size)
     stored = submission._replace(
-        context=context._replace(env=plain, notify=()), secret_names=tuple(secret)
+        context=context._replace(env=plain, notify=(), policy=None), secret_names=tuple(secret)
     )
     in_place = submission.workspace and submission.workspace.in_place
     version = _VERSION_IN_PLACE if in_place else store.VERSION
@@ -91,8 +81,20 @@ def read(token: str) -> Submission:
         return store.unpack(Submission, data, context=context, workspace=workspace)
 
 
-def forget_secrets(token: str) -> bool:
-    """True for the one caller that removed them."""
+@lru_cache(maxsize=8)
+def read_cached(token: str) -> Submission:
+    """For a process that handles many jobs of one submission."""
+    return read(token)
+
+
+def read_if_whole(token: str) -> Submission | None:
+    with suppress(store.UnreadableError):
+        return read_cached(token)
+    return None
+
+
+def delete_secrets(token: str) -> bool:
+    """Delete secrets.json. Return False if it was already gone."""
     try:
         os.unlink(f"{paths.submission(token)}/secrets.json")
     except FileNotFoundError:
@@ -105,7 +107,7 @@ def open_lock(token: str) -> int:
 
 
 def enter(token: str, byte: int) -> int:
-    """A descriptor that holds `byte` along with the other jobs."""
+    """Take a shared lock on `byte`, and return its descriptor."""
     fd = open_lock(token)
     locks.take(fd, wait=True, shared=True, byte=byte)
     return fd
@@ -113,6 +115,7 @@ def enter(token: str, byte: int) -> int:
 
 @contextmanager
 def alone_with(token: str, byte: int) -> Iterator[bool]:
+    """Take the whole lock on `byte`. Yields False if a job holds it."""
     fd = open_lock(token)
     try:
         yield locks.take(fd, byte=byte)
@@ -120,15 +123,19 @@ def alone_with(token: str, byte: int) -> Iterator[bool]:
         locks.release(fd)
 
 
-def mark(submission: Submission, job_id: int, letter: str) -> None:
-    """One letter for each job: the first of its state, in lower case until all is cleared up."""
-    with (
-        suppress(FileNotFoundError),
-        open(f"{submission.folder}/tally", "r+b", buffering=0) as file,
-    ):
+def mark(submission: Submission, job_id: int, letter: str) -> bool:
+    """Write a job's letter into the tally. Returns whether the whole submission is now over.
+
+    A final state's letter is in lower case until the job has been cleaned up.
+    """
+    at = job_id - submission.first_id
+    with suppress(OSError), open(f"{submission.folder}/tally", "r+b", buffering=0) as file:
         locks.take(file.fileno(), wait=True)  # On NFS, a lock is what keeps caches in step.
-        os.pwrite(file.fileno(), letter.encode(), job_id - submission.first_id)
+        os.pwrite(file.fileno(), letter.encode(), at)
+        nearby = os.pread(file.fileno(), 64, max(0, at - 32))
         locks.release(os.dup(file.fileno()))
+        return nearby.isalpha() and nearby.isupper() and is_over(submission.token)
+    return False
 
 
 def tally(token: str) -> str:
@@ -137,8 +144,21 @@ def tally(token: str) -> str:
     return ""
 
 
+def last_change(token: str) -> float:
+    with suppress(OSError):
+        return os.path.getmtime(f"{paths.submission(token)}/tally")
+    return 0
+
+
 def letter_of(state: str) -> str:
-    return "X" if state == "skipped" else state[0].upper()
+    return {"queued": ".", "held": "h", "running": "r", "skipped": "X"}.get(state, state[0].upper())
+
+
+def summary(letters: str) -> str:
+    """As in `3 succeeded, 1 failed`."""
+    states = ("succeeded", "failed", "killed", "lost", "skipped")
+    found = ((letters.count(letter_of(state)), state) for state in states)
+    return ", ".join(f"{number:,} {state}" for number, state in found if number)
 
 
 def is_over(token: str) -> bool:
@@ -152,7 +172,7 @@ BRAKE_REASON = "the sweep's first five points all failed"
 def must_brake(token: str) -> bool:
     """True once, if a sweep's first five points to finish have all failed."""
     letters = tally(token).upper()
-    if letters.count("F") < 5 or "S" in letters or "X" in letters:
+    if "S" in letters or "X" in letters or letters.count("F") < 5:
         return False
     try:
         os.close(os.open(f"{paths.submission(token)}/braked", os.O_CREAT | os.O_EXCL, 0o600))

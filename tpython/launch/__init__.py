@@ -1,1 +1,1 @@
-"""From a request to a placement, to a plan, to a run."""
+"""From a command line to stored jobs and their plans."""

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from topology import cpulist, shares, sysfs
+from topology import cpulist, driver, shares, sysfs
 from topology.machine import Machine
 from topology.sysfs import Core
-from tpython.plan import CpuShare, Placement
-from tpython.request import Request
-from tpython.sharing.broker import Grant
+from tpython.gpus.reserve import Grant
+from tpython.launch import gpu_needs
+from tpython.model import CpuShare, JobSpec, Placement
 
 
-def place(
-    request: Request, machine: Machine, grant: Grant, *, granted: int | None = None, among: int = 1
-) -> Placement:
-    """A job without GPUs that runs `among` others takes its part of the threads."""
-    ranks = request.ddp or 1
+def place(spec: JobSpec, machine: Machine, grant: Grant, among: int = 1) -> Placement:
+    """Give each rank its CPUs. A job without GPUs that runs `among` others gets fewer threads."""
+    request, ranks = spec.request, spec.request.ddp or 1
+    granted = gpu_needs.granted_elsewhere(request, spec.context)
+    devices = driver.current().environment(grant.gpus) if granted is None else {}
     if request.cpu_range == "none":
-        return Placement(grant.gpus, pinned=False, granted=granted)
+        return Placement(grant.gpus, pinned=False, granted=granted, devices=devices)
     if grant.shares and request.cpu_range == "parse_gpus":
         each = len(grant.shares) // ranks
         groups = [grant.shares[rank * each : (rank + 1) * each] for rank in range(ranks)]
@@ -31,7 +31,7 @@ def place(
         parts = list(shares.split(cores, ranks))
     whole = _share(tuple({core for part in parts for core in part}), among)
     rank_shares = tuple(_share(part, among) for part in parts) if request.ddp else ()
-    return Placement(grant.gpus, whole, rank_shares, granted=granted)
+    return Placement(grant.gpus, whole, rank_shares, granted=granted, devices=devices)
 
 
 def _share(cores: Sequence[Core], among: int) -> CpuShare:

@@ -5,14 +5,13 @@ from __future__ import annotations
 import os
 import resource
 from collections.abc import Mapping
-from typing import NamedTuple
 
-from tpython import environment, flags, host, settings, text
-from tpython.errors import TpythonError, usage
-from tpython.flags import Options
-from tpython.jobs.submissions import Context
-from tpython.request import Request
-from tpython.userfile import Table
+from tpython.base import environment, text
+from tpython.base.errors import TpythonError, usage
+from tpython.config import flags, settings
+from tpython.config.flags import Options
+from tpython.gpus.machine import allowed_cpus
+from tpython.model import Context, Env, Request
 
 _ONLY_FOR_SLURM = (
     "nodes partition account qos constraint nodelist exclude comment cpus mem requeue sbatch"
@@ -20,29 +19,29 @@ _ONLY_FOR_SLURM = (
 _NOT_FOR_SLURM = ("gpu_mem", "per_gpu", "retries", "kill_after")
 
 
-class Launch(NamedTuple):
-    request: Request
-    context: Context
-    site: tuple[Table, ...] = ()
-
-
 def resolve(
-    typed: Options, *, beneath: Options | None = None, env: environment.Env | None = None
-) -> Launch:
-    """`beneath` lies between the settings and what was `typed`. Changes to --workdir."""
-    beneath = beneath or {}
+    typed: Options,
+    *,
+    beneath: Options | None = None,
+    inherited: Options | None = None,
+    env: Env | None = None,
+) -> tuple[Request, Context]:
+    """Lay the flags over the settings, and change to --workdir.
+
+    A sweep file's flags lie `beneath` what was `typed`. So do those `inherited` from an earlier
+    job, but these are dropped quietly where they no longer apply.
+    """
+    given, beneath = (beneath or {}) | typed, (inherited or {}) | (beneath or {})
     if workdir := typed.get("workdir") or beneath.get("workdir"):
         _enter(workdir)
     config = settings.load(_here())
     if not workdir and (workdir := config.launch.get("workdir")):
         _enter(workdir)
     options = flags.overlay(config.launch, beneath, typed)
-    if options.get("slurm") and config.site:
-        from tpython import policy
-
+    if options.get("slurm") and config.policy:
         # The partition is chosen later, since the site's rules come before its default.
-        options = flags.overlay(policy.read(config.site).defaults | {"partition": ""}, options)
-    request = _check(Request(**options), beneath | typed)
+        options = flags.overlay(config.policy.defaults | {"partition": ""}, options)
+    request = _check(Request(**options), given)
     cwd = _here()
     if env is None:
         env = _environment(request, cwd)
@@ -55,14 +54,14 @@ def resolve(
     os.umask(umask := os.umask(0o077))
     open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     context = Context(
-        cwd, env, config.settings, umask, host.allowed_cpus(), open_files, request.notify
+        cwd, env, config.settings, umask, allowed_cpus(), open_files, request.notify, config.policy
     )
     places = {
         name: os.path.abspath(os.path.expanduser(path))
         for name in ("log_file", "taskset_scripts_dir")
         if (path := getattr(request, name))
     }
-    return Launch(request._replace(notify=(), workdir="", **places), context, config.site)
+    return request._replace(notify=(), workdir="", **places), context
 
 
 def _here() -> str:
@@ -81,7 +80,7 @@ def _enter(folder: str) -> None:
         raise usage(f"cannot work in {folder}: {error.strerror}.", "Check --workdir.") from None
 
 
-def _environment(request: Request, cwd: str) -> environment.Env:
+def _environment(request: Request, cwd: str) -> Env:
     env = environment.of_caller()
     if request.shell or request.conda_env:
         from tpython.command import activate
@@ -94,7 +93,10 @@ def _environment(request: Request, cwd: str) -> environment.Env:
 
 
 def _check(request: Request, given: Options) -> Request:
-    """What does not apply is dropped if it is a default, and refused if it was `given`."""
+    """Refuse flags that clash.
+
+    One that does not apply is dropped if it is a default, and refused if it was `given`.
+    """
     misplaced = _NOT_FOR_SLURM if request.slurm else _ONLY_FOR_SLURM
     for name in misplaced:
         if given.get(name) and request.slurm:
@@ -130,7 +132,7 @@ def _check(request: Request, given: Options) -> Request:
 
 
 def refuse_on_slurm(request: Request, env: Mapping[str, str]) -> None:
-    """Running by hand on a cluster's node takes what SLURM has given to others."""
+    """Refuse a local launch on a cluster's node, which would take what SLURM gave to others."""
     if request.allow_on_slurm or request.slurm:
         return
     if "SLURM_JOB_ID" in env:

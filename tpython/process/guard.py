@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
-from tpython import paths
+from tpython.base import paths
 from tpython.process import signals, streams, tree
 
 _SCRIPT = 'read -r word; [ "$word" = done ] || exec "$@"'

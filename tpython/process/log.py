@@ -7,7 +7,7 @@ import re
 import threading
 from collections.abc import Callable
 
-from tpython.errors import from_os
+from tpython.base.errors import from_os
 
 _LONGEST_LINE = 1 << 16
 _PATIENCE = 0.3  # How long an unfinished line is held back, in case it is drawn over.

@@ -41,6 +41,15 @@ def raising() -> Iterator[None]:
         hold_back()
 
 
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ENDING)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 @cache
 def _wakeup_pipe(_pid: int) -> int:
     reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)

@@ -10,9 +10,9 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
-from tpython import text
+from tpython.base import text
 from tpython.process.log import Collapser, Log, ends_line, is_blank
-from tpython.process.outlet import Outlet
+from tpython.process.output_buffer import OutputBuffer
 
 _PIPE = 1 << 20
 _CHUNK = 120 << 10  # Stays in the cache, and below the size that malloc maps afresh each time.
@@ -27,7 +27,7 @@ class Pty(NamedTuple):
 
 class _Source(NamedTuple):
     collapser: Collapser
-    outlet: Outlet | None
+    buffer: OutputBuffer | None
 
 
 class Streams:
@@ -38,7 +38,7 @@ class Streams:
         self.pty = pty
         self.ends: dict[int, int] = {}  # What the job gets as 0, 1 and 2.
         self.sources: dict[int, _Source] = {}
-        self.outlets: dict[int, Outlet] = {}
+        self.buffers: dict[int, OutputBuffer] = {}
         self.tail = b""
         self.mid_line = False  # Where our own words go.
         self.busy = threading.Lock()
@@ -67,7 +67,7 @@ class Streams:
 
     def close(self) -> None:
         """For a keeper that goes on to another job. It has pipes, and no reader."""
-        if self.pty or self.outlets:
+        if self.pty or self.buffers:
             return
         self.closing = True
         for end in set(self.ends.values()):
@@ -81,12 +81,12 @@ class Streams:
             self.log.fd = -1
 
     def _add(self, source: int, targets: list[int], folder: str, attended: bool) -> None:
-        outlet = Outlet(targets[0], folder) if attended else None
-        if outlet:
-            self.outlets |= dict.fromkeys(targets, outlet)
+        buffer = OutputBuffer(targets[0], folder) if attended else None
+        if buffer:
+            self.buffers |= dict.fromkeys(targets, buffer)
         os.set_blocking(source, False)
         terminal = self.pty is not None and source == self.pty.master
-        self.sources[source] = _Source(Collapser(terminal=terminal), outlet)
+        self.sources[source] = _Source(Collapser(terminal=terminal), buffer)
 
     def say(self, words: str, *, shown: bool = True) -> None:
         """tpython's own words, for the log and perhaps for the user."""
@@ -95,10 +95,10 @@ class Streams:
             self._show(words)
 
     def _show(self, words: str) -> None:
-        if outlet := self.outlets.get(2):
+        if buffer := self.buffers.get(2):
             raw = self.pty and 0 in self.pty.stands_for and 2 in self.pty.stands_for
             message, self.mid_line = b"\n" * self.mid_line + text.message(words), False
-            outlet.write(message.replace(b"\n", b"\r\n" if raw else b"\n"))
+            buffer.write(message.replace(b"\n", b"\r\n" if raw else b"\n"))
 
     def _warn(self, error: OSError) -> None:
         self._show(f"cannot write the log ({error.strerror}). The job goes on.")
@@ -122,9 +122,9 @@ class Streams:
         except OSError:
             return 0
         source = self.sources[fd]
-        if source.outlet:
-            source.outlet.write(data)
-            if source.outlet is self.outlets[2] and not is_blank(data):
+        if source.buffer:
+            source.buffer.write(data)
+            if source.buffer is self.buffers[2] and not is_blank(data):
                 self.mid_line = not ends_line(data)
         self.log.write(source.collapser.feed(data, time.monotonic()))
         self.tail = data if len(data) >= _TAIL else self.tail[-_TAIL:] + data
@@ -140,12 +140,12 @@ class Streams:
                 self.log.write(source.collapser.drain())
 
     def delivered(self, seconds: float) -> bool:
-        return all(outlet.wait(seconds) for outlet in self.outlets.values())
+        return all(buffer.wait(seconds) for buffer in self.buffers.values())
 
     def detach(self) -> None:
         """From now on, only log. Whoever reads our stdout sees its end."""
-        for outlet in self.outlets.values():
-            outlet.close()
+        for buffer in self.buffers.values():
+            buffer.close()
         silence()
 
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from tpython import units
+from tpython.base import units
 from tpython.process import front, signals, tree
 from tpython.process.streams import Streams
 
@@ -40,6 +40,7 @@ class Supervisor:
         self.why_stopped = ""
         self.interrupted = self.forced = self.suspended = self.ranked = self.children = False
         self.on_suspend: Callable[[bool], object] = bool
+        self.on_tick: Callable[[], object] = bool  # Twice a second while the job runs.
         self.hushed = False  # The agent was not told how its ranks ended.
         self.helpers: set[int] = set()  # Children of ours that are no part of the job.
         self.main, self.code = 0, 0
@@ -77,14 +78,15 @@ class Supervisor:
             self.streams.start()
             if_it_lasts()
         while self.main:
-            self.step(0.05 if self.paused else None)
+            self.step(0.05 if self.paused else 0.5)
+            self.on_tick()
             if self.main and time.monotonic() >= self.stop_at:
                 self.stop_at = _NEVER
                 self.stop(f"stopped after {units.show_time(limit)} (--kill_after)")
         self.stop_at = _NEVER
         return self.code
 
-    def sweep(self, on_gpu: Callable[[list[int]], Collection[int]]) -> list[Process]:
+    def end_leftovers(self, on_gpu: Callable[[list[int]], Collection[int]]) -> list[Process]:
         """End what the main process left behind. Returns what may stay after a success."""
         if not self.children:
             return []
@@ -192,7 +194,7 @@ class Supervisor:
             (os.killpg if number in (signal.SIGINT, signal.SIGQUIT) else os.kill)(self.main, number)
 
     def _signal_ranks(self, number: int) -> bool:
-        """The agent must not learn of it: it would kill slow ranks. See command/ranks.py."""
+        """The agent must not learn of it: it would kill slow ranks. See command/rank.sh."""
         family = tree.family(self.helpers)
         shims = {process.pid: process for process, parent in family.items() if parent == self.main}
         ranks = [process for process, parent in family.items() if parent in shims]

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import signal
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from tpython.environment import RUN_TAG
+from tpython.base.environment import JOB_ID, RUN_TAG
 
 if TYPE_CHECKING:
     from psutil import Process
@@ -20,16 +20,11 @@ _PR_SET_CHILD_SUBREAPER = 36
 _PF_EXITING = 4
 
 
-@cache
-def libc() -> Any:
-    import ctypes
-
-    return ctypes.CDLL(None, use_errno=True)
-
-
 def adopt_orphans() -> None:
     """Orphaned descendants become our children, so none can slip away."""
-    libc().prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    import ctypes
+
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def _stat(pid: int) -> list[bytes]:
@@ -52,6 +47,10 @@ def is_dying(pid: int) -> bool:
     return bool(
         fields and (int(fields[6]) & _PF_EXITING or int(fields[28]) >> signal.SIGKILL - 1 & 1)
     )
+
+
+def is_stopped(pid: int) -> bool:
+    return _stat(pid)[:1] in ([b"T"], [b"t"])
 
 
 @cache
@@ -144,12 +143,15 @@ def send(processes: Iterable[Process], number: int) -> None:
             process.send_signal(number)
 
 
-def end_family(grace: float) -> None:
-    """TERM, then KILL until no descendant is left."""
+def end_all(grace: float, find: Callable[[], Iterable[Process]] = family) -> None:
+    """Send TERM, and after `grace` KILL, until `find` finds no process.
+
+    By default, no descendant.
+    """
     deadline = time.monotonic() + grace
-    send(left := family(), signal.SIGTERM)
+    send(left := find(), signal.SIGTERM)
     send(left, signal.SIGCONT)
-    while left := family():
+    while left := find():
         if time.monotonic() >= deadline:
             send(left, signal.SIGKILL)
         reap()
@@ -157,21 +159,16 @@ def end_family(grace: float) -> None:
     reap()
 
 
-def tagged(tag: str) -> list[Process]:
-    """Our own processes that carry a run's tag. For when no ancestor of theirs is left."""
+def tagged(tag: str, job_id: int) -> list[Process]:
+    """Our own processes that carry a job's tag and id. For when no ancestor of theirs is left."""
     import psutil
 
     def carries(process: Process) -> bool:
         with suppress(psutil.Error):
             if process.pid != os.getpid() and process.uids().real == os.getuid():
-                return process.environ().get(RUN_TAG) == tag and not _is_apart(process.pid)
+                env = process.environ()
+                ours = env.get(RUN_TAG) == tag and env.get(JOB_ID) == str(job_id)
+                return ours and not _is_apart(process.pid)
         return False
 
     return list(filter(carries, psutil.process_iter()))
-
-
-def end_tagged(tag: str) -> None:
-    deadline = time.monotonic() + 5
-    while (left := tagged(tag)) and time.monotonic() < deadline:
-        send(left, signal.SIGKILL)
-        time.sleep(0.02)

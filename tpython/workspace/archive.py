@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tpython import paths, store
+from tpython.base import paths, store
 
 
 def folder() -> str:

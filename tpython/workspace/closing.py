@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
+from tpython.model import Workspace
 from tpython.workspace import hook_folder
-from tpython.workspace.layout import Workspace
+
+REMOVED = ".tpython-removed"
 
 
 class Report(NamedTuple):
@@ -27,27 +30,31 @@ def read(folder: str) -> Workspace:
     return read_manifest(folder).workspace
 
 
-def close(folder: str, label: str, *, keep_copy: bool = False, in_use: bool = False) -> Report:
+def close(folder: str, label: str, keep: bool, say: Callable[[str], None]) -> Report:
     """Bring a copy's outputs back, then remove the workspace if nothing in it would be lost."""
-    if not os.path.isdir(folder):
-        return Report()
+    report = Report()
     if os.path.lexists(f"{folder}/fs"):
         from tpython.workspace.copy_mode import outputs
 
         report = outputs.bring_back(folder, label)
-        stays = in_use or keep_copy or not report.complete
-    else:
-        report, stays = Report(), in_use
-    if not stays:
+    for note in report.notes:
+        say(note)
+    if report.complete and not keep:
         remove(folder)
     return report
+
+
+def discard(workspace: Workspace) -> None:
+    """Remove a workspace in which no job has run."""
+    for folder in filter(None, (workspace.folder, workspace.kept_code)):
+        remove(folder)
 
 
 def remove(folder: str) -> None:
     import shutil
 
     # Under another name, a removal that is cut short is not taken for a damaged workspace.
-    doomed = f"{folder}.done"
+    doomed = folder + REMOVED
     with suppress(OSError):
         os.rename(folder, doomed)
         shutil.rmtree(doomed, ignore_errors=True)

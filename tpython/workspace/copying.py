@@ -30,6 +30,11 @@ def start(source: str, target: str, files: Sequence[str]) -> Callable[[], None]:
     return finish
 
 
+def command(source: str, target: str) -> list[str]:
+    """The rsync that copies the files which are listed on its stdin."""
+    return [*_RSYNC, "--no-implied-dirs", "--files-from=-", f"{source}/", f"{target}/"]
+
+
 def _rsync(source: str, target: str, files: Sequence[str]) -> subprocess.Popen[bytes] | None:
     with tempfile.TemporaryFile() as listing:
         # rsync takes a line that starts with # or ; for a comment, even with --from0.
@@ -37,7 +42,7 @@ def _rsync(source: str, target: str, files: Sequence[str]) -> subprocess.Popen[b
         listing.seek(0)
         try:
             return subprocess.Popen(
-                [*_RSYNC, "--no-implied-dirs", "--files-from=-", f"{source}/", f"{target}/"],
+                command(source, target),
                 env={name: value for name, value in os.environ.items() if name[:6] != "RSYNC_"},
                 stdin=listing,
                 stdout=subprocess.DEVNULL,

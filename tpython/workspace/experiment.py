@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import zlib
 
-from tpython import locks, paths
-from tpython.errors import TpythonError, from_os
+from tpython.base import locks, paths
+from tpython.base.errors import TpythonError, from_os
 
 
 def create(folder: str) -> None:

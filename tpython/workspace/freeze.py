@@ -6,13 +6,13 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from tpython import paths, text
-from tpython.errors import TpythonError, from_os
-from tpython.settings import Settings, project_root
-from tpython.workspace import archive, choose, git, hook_folder, layout, outside, snapshot
+from tpython.base import paths, text
+from tpython.base.errors import TpythonError, from_os
+from tpython.config.settings import project_root
+from tpython.model import Settings, Workspace
+from tpython.workspace import archive, choose, closing, git, hook_folder, outside, snapshot
 from tpython.workspace.choose import Choice
 from tpython.workspace.in_job import system
-from tpython.workspace.layout import Workspace
 from tpython.workspace.snapshot import Snapshot
 
 
@@ -57,13 +57,13 @@ def find_root(cwd: str, script: str) -> tuple[str, bool]:
 
 def freeze(source: Source, settings: Settings, use: Use) -> Workspace:
     """Leaves no workspace behind if it fails."""
-    copies = os.path.realpath(layout.folder_for_copies(settings))
-    parent = os.path.realpath(layout.own_folder()) if use.in_place else copies
+    copies = os.path.realpath(settings.workspace_dir or paths.workspaces())
+    parent = os.path.realpath(paths.workspaces()) if use.in_place else copies
     workspace = Workspace(
         f"{parent}/{use.name}",
         source.root,
         restored=source.saved,
-        keep=use.keep,
+        keep=use.keep and not use.in_place,
         in_place=use.in_place,
         kept_code=f"{copies}/{use.name}.code" if use.in_place and use.keep else "",
     )
@@ -72,18 +72,10 @@ def freeze(source: Source, settings: Settings, use: Use) -> Workspace:
         with snapshot.locked():  # Until the workspace names its snapshot.
             return _fill(workspace, source, settings, use)
     except BaseException as error:
-        discard(workspace)
+        closing.discard(workspace)
         if isinstance(error, OSError):
             raise from_os(error, f"freeze the code in {error.filename or parent}") from None
         raise
-
-
-def discard(workspace: Workspace) -> None:
-    """Remove a workspace in which no job has run."""
-    import shutil
-
-    for folder in filter(None, (workspace.folder, workspace.kept_code)):
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _fill(workspace: Workspace, source: Source, settings: Settings, use: Use) -> Workspace:
@@ -122,7 +114,7 @@ def _rules(source: Source, settings: Settings, tracked: frozenset[str]) -> choos
         inside = (path for path in candidates if path and paths.inside(path, source.root))
         return [os.path.relpath(path, source.root) for path in inside]
 
-    ours = map(os.path.realpath, (paths.home(), layout.folder_for_copies(settings)))
+    ours = map(os.path.realpath, (paths.home(), (settings.workspace_dir or paths.workspaces())))
     return choose.Rules(
         tracked=frozenset() if source.only_packages else tracked,
         needed=tuple(under_root(*source.scripts)),

@@ -9,12 +9,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 
-from tpython import environment, paths, store
-from tpython.workspace import configs, kinds, layout, snapshot
+from tpython.base import environment, paths, store
+from tpython.model import Workspace
+from tpython.workspace import configs, kinds, snapshot
 from tpython.workspace.choose import Choice
 from tpython.workspace.in_job import system
 from tpython.workspace.in_job.commands import RUNNER, SHIMMED, SHIMS_FOLDER
-from tpython.workspace.layout import Workspace
 from tpython.workspace.snapshot import Snapshot
 
 # Any Python may find this, also one that the hook does not support. `site` would pass over an
@@ -103,7 +103,7 @@ def export_code(workspace: Workspace) -> None:
 
 def snapshots_in_use() -> set[str]:
     """The snapshots that workspaces name. Raises UnreadableError."""
-    found = (read(f"{layout.own_folder()}/{name}") for name in paths.names_in(layout.own_folder()))
+    found = (read(f"{paths.workspaces()}/{name}") for name in paths.names_in(paths.workspaces()))
     return {workspace.snapshot for workspace in found if workspace}
 
 

@@ -6,12 +6,12 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from tpython import paths, text
-from tpython.errors import TpythonError
+from tpython.base import paths, text
+from tpython.base.errors import TpythonError
+from tpython.model import Workspace
 from tpython.workspace.in_job import activity, commands, system
 from tpython.workspace.in_job.activity import Activity
 from tpython.workspace.in_job.view import View
-from tpython.workspace.layout import Workspace
 
 _LAUNCH_AGAIN = "Launch it again to run today's code."
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 
-from tpython import paths
+from tpython.base import paths
 from tpython.workspace import choose, kinds
 from tpython.workspace.choose import Choice, Rules
 from tpython.workspace.in_job import system

@@ -9,10 +9,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
+from tpython.model import Workspace
 from tpython.workspace import kinds
 from tpython.workspace import snapshot as snapshots
 from tpython.workspace.git import REDIRECTS
-from tpython.workspace.layout import Workspace
 from tpython.workspace.snapshot import Snapshot
 
 if TYPE_CHECKING:

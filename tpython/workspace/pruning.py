@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Callable, Collection
 from contextlib import suppress
 
-from tpython import paths, store
+from tpython.base import paths, store
 from tpython.workspace import archive, hook_folder, snapshot
 from tpython.workspace.snapshot import Entry
 

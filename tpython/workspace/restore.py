@@ -8,11 +8,12 @@ import tarfile
 import zlib
 from collections.abc import Iterator, Sequence
 
-from tpython import store
-from tpython.errors import TpythonError
+from tpython.base import store
+from tpython.base.errors import TpythonError
 from tpython.workspace import kinds
 
 VERSION_HEADER = "TPYTHON.version"
+_MOST_BYTES, _MOST_FILES = 1 << 30, 50_000
 _WAY_OUT = "Mend or remove it, or add --fresh_code to run today's code."
 
 
@@ -57,14 +58,30 @@ def _align(saved: str, top: str, root: str, scripts: Sequence[str]) -> tuple[str
     raise TpythonError(f"{saved} does not hold {script}.", _WAY_OUT)
 
 
+class _Member(tarfile.TarInfo):
+    """tarfile reads an extended header into memory, whatever size it claims."""
+
+    def _proc_member(self, archive: tarfile.TarFile) -> object:
+        if self.type in b"xXgLK" and self.size > 1 << 20:
+            raise ValueError
+        return super()._proc_member(archive)  # type: ignore[misc]
+
+
 def _extract(path: str, target: str) -> bool:
     """Plain files only, so that nothing lands outside `target`. True for an archive of ours."""
     try:
-        with tarfile.open(path) as archive:
+        with tarfile.open(path, tarinfo=_Member) as archive:
             version = int(archive.pax_headers.get(VERSION_HEADER, 0))
             if version > store.VERSION:
                 raise TpythonError(f"{path} was written by a newer tpython.", "Upgrade tpython.")
-            for member in archive:
+            sizes: dict[str, int] = {}
+            total = 0
+            for count, member in enumerate(archive):
+                sizes[member.name] = (
+                    sizes.get(member.linkname, 0) if member.islnk() else member.size
+                )
+                if (total := total + sizes[member.name]) > _MOST_BYTES or count > _MOST_FILES:
+                    raise TpythonError(f"{path} unpacks to over 1 GiB or 50,000 files.", _WAY_OUT)
                 parts = member.name.split("/")
                 if member.name.startswith("/") or ".." in parts:
                     raise TpythonError(
@@ -77,7 +94,7 @@ def _extract(path: str, target: str) -> bool:
             archive.fileobj.seek(archive.offset)
             if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
                 raise EOFError
-    except (tarfile.TarError, EOFError, zlib.error, KeyError, ValueError):
+    except (tarfile.TarError, EOFError, zlib.error, KeyError, ValueError, RecursionError):
         raise TpythonError(f"{path} is damaged, or is no tar archive.", _WAY_OUT) from None
     return bool(version)
 

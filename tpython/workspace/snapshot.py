@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from tpython import locks, paths, store
+from tpython.base import locks, paths, store
 from tpython.workspace.choose import folders_of
 from tpython.workspace.in_job import system
 

@@ -7,10 +7,10 @@ from collections.abc import Collection
 from contextlib import suppress
 from itertools import islice
 
-from tpython import paths
+from tpython.base import paths
+from tpython.model import Workspace
 from tpython.workspace.choose import folders_of
 from tpython.workspace.hook import LINK_FATES
-from tpython.workspace.layout import Workspace
 
 _LEVELS_ABOVE = 2
 _MOST_BESIDE = 1000

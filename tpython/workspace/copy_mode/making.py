@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 
+from tpython.model import Workspace
 from tpython.workspace.copy_mode import links
 from tpython.workspace.copy_mode.manifest import Manifest, stamps, write_manifest
 from tpython.workspace.hook_folder import hook_sources
-from tpython.workspace.layout import Workspace
 from tpython.workspace.snapshot import Snapshot
 
 

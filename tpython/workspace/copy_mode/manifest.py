@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from tpython import store
-from tpython.workspace.layout import Workspace
+from tpython.base import store
+from tpython.model import Workspace
 
 Stamps = dict[str, list[int]]
 

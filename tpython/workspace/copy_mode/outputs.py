@@ -8,13 +8,13 @@ import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 
-from tpython import paths, text
-from tpython.errors import TpythonError
+from tpython.base import paths, text
+from tpython.base.errors import TpythonError
+from tpython.model import Workspace
 from tpython.workspace.choose import folders_of
 from tpython.workspace.closing import Report
 from tpython.workspace.copy_mode import links
 from tpython.workspace.copy_mode.manifest import Manifest, read_manifest, stamp, write_manifest
-from tpython.workspace.layout import Workspace
 
 
 def written(manifest: Manifest) -> Iterator[str]:

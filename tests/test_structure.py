@@ -1,0 +1,77 @@
+"""The layers and the seams that docs/architecture.md describes."""
+
+import ast
+import re
+
+from bed.lab import REPOSITORY
+
+LAYERS = [
+    "__main__",
+    "cli",
+    "sweeps",
+    "control",
+    "backends",
+    "launch",
+    "jobs",
+    "command workspace gpus",
+    "config process",
+    "base model",
+    "topology",
+]
+LAYER_OF = {name: depth for depth, names in enumerate(LAYERS) for name in names.split()}
+SOURCES = {
+    ".".join(path.relative_to(REPOSITORY).with_suffix("").parts): path.read_text()
+    for path in [*REPOSITORY.glob("tpython/**/*.py"), *REPOSITORY.glob("topology/*.py")]
+    if path.name != "__init__.py"
+}
+
+
+def package(module):
+    return module.removeprefix("tpython.").split(".")[0]
+
+
+def imports(source):
+    """Every name that is imported, inside functions too."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def modules_with(pattern):
+    return {module for module, source in SOURCES.items() if re.search(pattern, source)}
+
+
+def test_imports_point_down_only():
+    edges = {
+        (module, name)
+        for module, source in SOURCES.items()
+        for name in imports(source)
+        if name.startswith(("tpython.", "topology.")) and package(name) != package(module)
+    }
+    assert len(edges) > 300
+    assert [(a, b) for a, b in edges if LAYER_OF[package(b)] <= LAYER_OF[package(a)]] == []
+
+
+def test_the_hook_imports_nothing_of_tpythons():
+    inside = [source for module, source in SOURCES.items() if re.search(r"in_job|\.hook$", module)]
+    assert inside
+    assert [name for source in inside for name in imports(source) if "tpython" in name] == []
+
+
+def test_one_function_changes_a_state_one_submits_and_one_makes_a_plan():
+    assert modules_with(r"\bstate=") == {"tpython.jobs.lifecycle"}
+    assert modules_with(r"\brecords\.write\(") == {"tpython.jobs.lifecycle", "tpython.launch.draft"}
+    assert modules_with(r"with draft\(") == {"tpython.control.submit"}
+    assert modules_with(r"= build\(|[^e]\.build\(") == {"tpython.launch.plan"}
+
+
+def test_nothing_above_the_backends_asks_whether_a_job_is_on_slurm():
+    asking = modules_with(r"\.slurm\b|CLUSTER|\(\"slurm\"\)|if job\.slurm_id")
+    above = {module for module in asking if LAYER_OF[package(module)] < LAYER_OF["backends"]}
+    assert above == {"tpython.cli.step"}  # It only names the steps that run on a node.
+
+
+def test_only_topology_knows_a_vendor():
+    assert {package(m) for m in modules_with(r"nvml\b|_VISIBLE_DEVICES")} == {"topology"}

@@ -1,0 +1,245 @@
+"""Run one job to its end. The keeper is a detached process that owns its log and its claim."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tpython.backends.local import retries
+from tpython.backends.local.retries import Ending
+from tpython.backends.local.start import Start, apply_submitter_limits, get_ready, start_line
+from tpython.base import locks, text
+from tpython.base.errors import TpythonError, from_os
+from tpython.jobs import changes, leftovers, saved_code, submissions
+from tpython.jobs.lifecycle import OwnedJob
+from tpython.jobs.records import Job
+from tpython.jobs.submissions import Submission
+from tpython.launch import probes
+from tpython.process import guard, log, signals, streams, tree
+from tpython.process.guard import Guard
+from tpython.process.streams import Pty, Streams
+from tpython.process.supervisor import Supervisor
+from tpython.workspace import closing, experiment
+
+if TYPE_CHECKING:
+    from tpython.workspace.job_files import JobFiles
+
+
+class FrontLink(NamedTuple):
+    """The pipes and the pty that join a keeper to the process which the user started."""
+
+    pty: Pty | None
+    from_front: int
+    to_front: int
+
+
+def begin(start: Start, work: Callable[[Guard], object], not_its: Iterable[int] = ()) -> int:
+    """Hand the job's locks to a new keeper, which does `work`. Returns the pid of its guard."""
+
+    def keep(its_guard: Guard) -> None:
+        for fd in not_its:
+            os.close(fd)
+        work(its_guard)
+
+    pid = guard.start(keep, start.job.tag)
+    for fd in start.locks:
+        os.close(fd)
+    return pid
+
+
+class Keeper:
+    def __init__(self, start: Start, its_guard: Guard, front_link: FrontLink | None = None) -> None:
+        self.start, self.guard, self.front_link = start, its_guard, front_link
+        self.owned, self.workspace = (
+            OwnedJob(start.job, start.submission),
+            leftovers.workspace_of(start.job, start.submission),
+        )
+        self.owned.say, self.owned.say_outcome = self._say, partial(self._say, routine=True)
+        self.notes = [*start.notes, start.grant.notice]
+        self.held = list(start.held)
+        self.streams: Streams | None = None
+        self.supervisor: Supervisor | None = None
+        self.files: JobFiles | None = None
+
+    @property
+    def job(self) -> Job:
+        return self.owned.job
+
+    def run(self, on_free: Callable[[], object] = bool) -> None:
+        """`on_free` is called as soon as the job's processes and its claim have all gone."""
+        submission = self.start.submission
+        in_use = submissions.enter(submission.token, submissions.IN_USE)
+        self.held.append(submissions.enter(submission.token, submissions.RUNNING))
+        try:
+            self.guard.entrust(self.job.id, self.start.locks)
+            ending = self._run()
+        except signals.Stopped:
+            ending = Ending("killed", "stopped by request")
+        except Exception as error:
+            ending = self._fail(error)
+        # Before the GPUs are free, so that a failing sweep is held in time.
+        submissions.mark(submission, self.job.id, submissions.letter_of(ending.state).lower())
+        if self.start.grant.published:
+            self.start.grant.published.withdraw()
+        if not ending.staying:
+            self.held.append(in_use)
+            on_free()
+        for fd in self.held:
+            locks.release(fd)
+        self._finish(ending)
+        if ending.staying:
+            self._linger(in_use)
+        if self.streams:
+            self.streams.close()
+        while self.supervisor and self.supervisor.helpers:  # Nobody waits for us any more.
+            self.supervisor.step(None)
+
+    def _run(self) -> Ending:
+        start, link, job = self.start, self.front_link, self.job
+        if not link:
+            streams.silence()
+            apply_submitter_limits(start.submission.context)
+        if start.submission.completed_flag or job.program.probes:
+            self._mark_running(job)
+            with signals.raising():
+                if probes.is_complete(job, start.submission, start.grant.gpus):
+                    return Ending("skipped", "already complete", {"exit_code": 0, "started": 0})
+                gpus = start.grant.gpus
+                job, self.workspace, notes = probes.prepare_point(
+                    job, start.submission, gpus, len(gpus)
+                )
+            self.notes += notes
+        if job.program.experiment and not start.held:
+            self.held.append(experiment.lock(job.program.experiment, job.program.script))
+        ready = get_ready(start, job._replace(gpus=start.grant.gpus), self.workspace)
+        log_fd, self.files = log.open_log(job.log), ready.begun.files
+        self._mark_running(ready.job)
+        self.streams = Streams(
+            log_fd, job.folder, attended=bool(link), pty=link.pty if link else None
+        )
+        self.supervisor = Supervisor(
+            self.streams, self.guard.pipe, link.from_front if link else None, self._grace
+        )
+        self.supervisor.on_suspend, self.supervisor.on_tick = (
+            self._note_suspension,
+            self._keep_claim,
+        )
+        if job.foreground and saved_code.lacks_edits(start.submission):
+            self.supervisor.helpers.add(_record_edits_aside(start.submission))
+        for note in filter(None, [*self.notes, ready.begun.note]):
+            self._say(note)
+        self._say(start_line(start, ready, self.workspace), routine=True)
+        return retries.run(start, ready, self.workspace, self.supervisor, self._say)
+
+    def _mark_running(self, job: Job) -> None:
+        """Record the start, and what has been settled for `job` so far."""
+        fields = {
+            name: getattr(job, name)
+            for name in ("program", "log", "cpus", "argv", "changed_configs")
+        }
+        # Durable, or after a power cut a queued job could run a second time.
+        fields |= {"gpus": self.start.grant.gpus, "durable": not job.foreground}
+        if self.job.state == "running":
+            self.owned.update(**fields)
+        else:
+            fields |= {"started": time.time(), "pid": os.getpid(), "born": tree.birth(os.getpid())}
+            self.owned.move("running", **fields)
+
+    def _keep_claim(self) -> None:
+        if self.start.grant.published and self.start.grant.published.restore():
+            self.guard.entrust(self.job.id, self.start.locks)
+
+    def _note_suspension(self, suspended: bool) -> None:
+        with suppress(OSError):
+            self.owned.update(reason="suspended with Ctrl-Z" * suspended)
+
+    def _grace(self) -> float:
+        with suppress(OSError, ValueError), open(self.job.stop_file) as file:
+            return float(file.read())
+        return self.job.request.grace
+
+    def _say(self, words: str, *, routine: bool = False) -> None:
+        if self.streams:
+            self.streams.say(words, shown=not (routine and self.job.request.quiet))
+            return
+        text.to_log(self.job.log, words)
+        text.say(words)
+
+    def _fail(self, error: Exception) -> Ending:
+        if isinstance(error, OSError):
+            error = from_os(error)
+        if not isinstance(error, TpythonError):
+            error = TpythonError(f"internal error: {error!r}.", "Please report it.")
+        tree.end_all(self.job.request.grace)
+        if self.supervisor:
+            self.supervisor.helpers.clear()
+        self._say(str(error))
+        return Ending("failed", error.cause.rstrip("."), {"exit_code": error.code, "started": 0})
+
+    def _finish(self, ending: Ending) -> None:
+        workspace, submission = self.workspace, self.start.submission
+        over = ending.state != "queued"
+        if ending.staying:
+            names = text.some(tree.name_of(process.pid) for process in ending.staying)
+            self._say(f"left running, since they detached themselves and hold no GPU: {names}.")
+        elif over and workspace and workspace != submission.workspace:
+            closing.close(workspace.folder, str(self.job.id), workspace.keep, self._say)
+        elif over and self.files and submission.size > 1:
+            closing.remove(self.files.folder)
+        if over and workspace and (workspace.kept_code or workspace.keep):
+            self._say(f"the job's code is kept in {workspace.code}.", routine=True)
+        fields = {**ending.fields, "ended": time.time() * over}
+        recorded = self._record(ending, fields, complain=True)
+        if recorded:
+            self._release(over)
+        if self.front_link:
+            if self.supervisor:
+                self.supervisor.deliver()
+            with suppress(OSError):
+                os.write(self.front_link.to_front, b"%d" % fields.get("exit_code", 0))
+        if not recorded:
+            streams.silence()
+            while os.path.isdir(self.job.folder) and not self._record(ending, fields):
+                time.sleep(1)
+            self._release(over)
+
+    def _record(self, ending: Ending, fields: Mapping[str, Any], *, complain: bool = False) -> bool:
+        try:
+            self.owned.move(ending.state, ending.reason, **fields)
+        except OSError as error:
+            if complain and not self.job.finished:
+                self._say(f"cannot record the end of job {self.job.id} yet: {error.strerror}.")
+        return self.job.state == ending.state
+
+    def _release(self, over: bool) -> None:
+        locks.release(self.start.owner)
+        with suppress(OSError):
+            changes.revive() if over else changes.announce([self.job.id])
+
+    def _linger(self, in_use: int) -> None:
+        """Log what the detached processes print, and keep their code until they have gone."""
+        assert self.supervisor and self.streams
+        while tree.family(self.supervisor.helpers):
+            self.supervisor.step(5)
+        self.streams.flush()
+        locks.release(in_use)
+        if submissions.is_over(self.job.submission):
+            leftovers.close(self.start.submission, self._say)
+
+
+def _record_edits_aside(submission: Submission) -> int:
+    """Record the diff against the commit in another process, whose imports we never carry."""
+    if pid := os.fork():
+        return pid
+    try:
+        streams.silence()
+        os.closerange(3, 1024)
+        os.nice(5)
+        time.sleep(0.02)  # Let the job start first.
+        saved_code.record_edits(submission)
+    finally:
+        os._exit(0)

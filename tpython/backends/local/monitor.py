@@ -1,0 +1,132 @@
+"""Periodic checks on a running job: its GPU use, its frozen files and its outputs."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from topology.driver import DriverError
+from tpython.base.errors import TpythonError
+from tpython.gpus import packing, peaks
+from tpython.gpus.claims import Booking
+from tpython.gpus.meter import Meter
+from tpython.gpus.reserve import Grant
+from tpython.model import Workspace
+from tpython.workspace.copy_mode.manifest import read_manifest, stamp
+from tpython.workspace.job_files import JobFiles
+
+_SLOWEST = 2.0
+
+
+class Monitor:
+    """Runs the checks in a thread, since a driver or a network disk may hang."""
+
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self.say = say
+        self.checks: list[Callable[[], bool]] = []  # Each returns whether it is done.
+        self.started, self.over = False, threading.Event()
+        self.slowest = _SLOWEST
+        self.meter: Meter | None = None
+        self.key: peaks.Key | None = None
+
+    def gpus(self, grant: Grant, booking: Booking, key: peaks.Key | None, settle: float) -> None:
+        meter = self.meter = Meter(grant.gpus, alone=not booking.packs)
+        self.key = key
+        if key:
+            self.slowest = max(0.02, min(1.0, settle / 8))
+
+        def check() -> bool:
+            nonlocal booking
+            meter.sample(with_load=bool(key))
+            settled = meter.first_seen and time.monotonic() - meter.first_seen >= settle
+            needed = packing.from_peak(meter.peak, meter.load)._replace(per_gpu=booking.per_gpu)
+            if (
+                key
+                and (booking.measured or settled)
+                and (not booking.measured or needed.memory > booking.memory)
+            ):
+                booking = needed
+                peaks.remember(key, meter.peak, meter.load)
+            elif not key and meter.peak > booking.memory > 0:
+                booking = booking._replace(memory=meter.peak)
+            else:
+                return False
+            if grant.published and not self.over.is_set():
+                grant.published.measured(booking)
+            return False
+
+        self.checks.append(check)
+
+    def configs(self, files: Sequence[str], *, frozen: bool) -> None:
+        how = " by a relative path" * frozen
+        for path in files:
+            self.checks.append(self._config(path, stamp(path), how))
+
+    def _config(self, path: str, before: list[int] | None, how: str) -> Callable[[], bool]:
+        def check() -> bool:
+            if edited := stamp(path) != before:
+                self.say(f"{path} has changed. The job sees that if it reads the file again{how}.")
+            return edited
+
+        return check
+
+    def frozen_files(self, files: JobFiles) -> None:
+        """Pass on the hook's notes, and stop a job of which one process has given up."""
+
+        def check() -> bool:
+            for note in files.new_notes():
+                self.say(note)
+            if (damaged := bool(files.damage())) and not self.over.is_set():
+                os.kill(os.getpid(), signal.SIGTERM)
+            return damaged
+
+        self.checks.append(check)
+
+    def outputs(self, workspace: Workspace) -> None:
+        from tpython.workspace.copy_mode import outputs
+
+        next_look = time.monotonic() + 1
+        started = time.monotonic()
+
+        def check() -> bool:
+            nonlocal next_look
+            if (now := time.monotonic()) < next_look:
+                return False
+            next_look = now + min(600, now - started)
+            if not (first := next(outputs.written(read_manifest(workspace.folder)), None)):
+                return False
+            self.say(
+                f"outputs are collecting in the copy, on the disk at {_mount(workspace.folder)}: "
+                f"{workspace.copy_of(first)}. They move to the project when the job ends."
+            )
+            return True
+
+        self.checks.append(check)
+
+    def start(self) -> None:
+        if self.checks and not self.started:
+            self.started = True
+            threading.Thread(target=self._run, daemon=True).start()
+
+    def _run(self) -> None:
+        pause = 0.05
+        while self.checks and not self.over.wait(pause := min(self.slowest, pause * 1.2)):
+            for check in list(self.checks):
+                with suppress(OSError, TpythonError, DriverError):
+                    if check():
+                        self.checks.remove(check)
+
+    def stop(self, succeeded: bool) -> None:
+        self.over.set()
+        if self.key and self.meter and self.meter.peak and succeeded:
+            peaks.remember(self.key, self.meter.peak, self.meter.load)
+
+
+def _mount(path: str) -> str:
+    while not os.path.ismount(path):
+        path = os.path.dirname(path)
+    return path

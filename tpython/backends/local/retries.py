@@ -1,0 +1,143 @@
+"""Run a job's command, again if it fails and may be retried, and judge how it ended."""
+
+from __future__ import annotations
+
+import os
+import signal
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tpython.backends.local import hints
+from tpython.backends.local.monitor import Monitor
+from tpython.backends.local.start import Ready, Start
+from tpython.base import paths
+from tpython.base.errors import CANNOT_START, NOT_EXECUTABLE, TpythonError
+from tpython.command import ranks
+from tpython.gpus import meter
+from tpython.launch import gpu_needs, printed
+from tpython.model import Workspace
+from tpython.process import signals
+from tpython.process.supervisor import Supervisor
+from tpython.workspace import configs
+
+if TYPE_CHECKING:
+    from psutil import Process
+
+_OUT_OF_MEMORY = (
+    b"CUDA out of memory",
+    b"CUDA error: out of memory",
+    b"CUDA_ERROR_OUT_OF_MEMORY",
+    b"CUBLAS_STATUS_ALLOC_FAILED",
+    b"RESOURCE_EXHAUSTED",
+)
+
+
+class Ending(NamedTuple):
+    """The state that a job goes to, the other fields that change, and the processes that stay."""
+
+    state: str
+    reason: str = ""
+    fields: Mapping[str, Any] = {}
+    staying: Sequence[Process] = ()
+
+
+def run(
+    start: Start,
+    ready: Ready,
+    workspace: Workspace | None,
+    supervisor: Supervisor,
+    say: Callable[[str], None],
+) -> Ending:
+    job, request, files = ready.job, ready.job.request, ready.begun.files
+    monitor = _monitor(start, ready, workspace, say)
+    for attempt in range(1, request.retries + 2):
+        _spawn(supervisor, ready)
+        if attempt == 1:
+            _save_script(start, ready, workspace, say)
+        exit_code = supervisor.wait(request.kill_after, monitor.start)
+        if ready.plan.ranked:
+            first = _first_failure(ready.env[ranks.RANK_EXITS])
+            exit_code = (first or exit_code) if exit_code or supervisor.hushed else 0
+        staying = supervisor.end_leftovers(lambda pids: meter.holders(start.machine.gpus, pids))
+        supervisor.streams.flush()
+        output, damage = supervisor.streams.tail, files.damage() if files else ""
+        stopped = supervisor.why_stopped or "interrupted" * bool(
+            supervisor.interrupted and exit_code
+        )
+        crowded = exit_code and not stopped and _was_crowded_out(start, monitor, output)
+        if not exit_code or stopped or crowded or damage or attempt > request.retries:
+            break
+        say(f"exit code {signals.shell_code(exit_code)}; retry {attempt} of {request.retries}.")
+    monitor.stop(succeeded=not exit_code and not stopped)
+    if files:
+        files.end(say)
+    if exit_code and not stopped and (hint := hints.after_failure(request, exit_code, output)):
+        say(hint)
+    peak = (monitor.meter and monitor.meter.peak) or None
+    fields = {"attempts": job.attempts + attempt, "peak_gpu_mem": peak}
+    if damage:
+        return Ending("failed", damage, fields | {"exit_code": CANNOT_START}, staying)
+    if crowded:
+        say("out of GPU memory beside other jobs, so it will run once more, alone.")
+        return Ending(
+            "queued", "", {**fields, "alone": True, "pid": 0, "gpus": (), "started": 0}, staying
+        )
+    state = "killed" if stopped else "failed" if exit_code else "succeeded"
+    reason = stopped + ", and killed when the grace time ran out" * supervisor.forced
+    return Ending(state, reason, fields | {"exit_code": exit_code}, staying)
+
+
+def _spawn(supervisor: Supervisor, ready: Ready) -> None:
+    try:
+        supervisor.spawn(ready.executable, ready.plan.argv, ready.env, ready.plan.ranked)
+    except OSError as error:
+        cause = f"cannot run {ready.plan.argv[0]}: {error.strerror}."
+        raise TpythonError(cause, code=NOT_EXECUTABLE) from None
+
+
+def _monitor(
+    start: Start, ready: Ready, workspace: Workspace | None, say: Callable[[str], None]
+) -> Monitor:
+    request, context, monitor = start.job.request, start.submission.context, Monitor(say)
+    if start.grant.published:
+        key = gpu_needs.peak_key(request, context, start.submission.sweep)
+        monitor.gpus(start.grant, start.grant.booking, key, context.settings.settle_time)
+    monitor.configs(configs.present(request.args, context.cwd), frozen=bool(ready.begun.files))
+    if ready.begun.files:
+        monitor.frozen_files(ready.begun.files)
+    elif workspace:
+        monitor.outputs(workspace)
+    return monitor
+
+
+def _save_script(
+    start: Start, ready: Ready, workspace: Workspace | None, say: Callable[[str], None]
+) -> None:
+    spec = start.submission.spec_of(ready.job)
+    if workspace and paths.inside(workspace.restored, paths.home()):  # It is a rerun.
+        spec = spec._replace(saved=workspace)
+    try:
+        content = printed.whole_script(spec, ready.placement, workspace.commit if workspace else "")
+        printed.save_script(ready.job, content)
+    except OSError as error:
+        say(f"cannot save the run's script: {error.strerror}. The job goes on.")
+
+
+def _was_crowded_out(start: Start, monitor: Monitor, last_output: bytes) -> bool:
+    job = start.job
+    if job.request.gpu_mem != "auto" or job.alone or job.foreground:
+        return False
+    company = start.grant.had_company or (monitor.meter is not None and monitor.meter.had_company)
+    return company and any(sign in last_output for sign in _OUT_OF_MEMORY)
+
+
+def _first_failure(path: str) -> int:
+    """The exit code of the first rank that failed, which the agent does not pass on; or 0."""
+    try:
+        with open(path) as file:
+            first = int(file.readline())
+        os.unlink(path)
+    except (OSError, ValueError):
+        return 0
+    # rank.sh reports a signal as 128 and its number.
+    return 128 - first if 128 < first < 128 + signal.SIGSTOP else first

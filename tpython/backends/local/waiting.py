@@ -1,0 +1,84 @@
+"""Get GPUs for a job in the foreground: at once, or when its turn comes."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from topology import cpulist
+from topology.machine import Machine
+from tpython.base.errors import TpythonError
+from tpython.gpus import admission
+from tpython.gpus.admission import GpuNeed
+from tpython.gpus.claims import Claim
+from tpython.gpus.machine import look_again
+from tpython.gpus.reserve import GpuReserver, Grant, Overview
+from tpython.launch import gpu_needs
+from tpython.model import JobSpec
+
+# A claim this young may be a racer's that is about to be withdrawn.
+_YOUNG = 0.3
+_LOOK_EVERY = 1.0
+
+
+def refusal(need: GpuNeed, reason: str, overview: Overview) -> TpythonError:
+    kept = admission.keep_for(admission.in_turn(overview.waiters), overview.views)
+    free = [v.gpu.index for v in overview.views if v.state == "free" and v.gpu.index not in kept]
+    now = f"Free now: {' '.join(map(str, free))}." if free else "No GPU is free now."
+    if len(free) > 16:
+        now = f"Free now: {cpulist.render(free)}."
+    other = ", or leave out --gpus" if need.named and free else ", or --queue to run it later"
+    force = (
+        " --force runs it anyway."
+        if "cannot be checked" in reason or "not visible" in reason
+        else ""
+    )
+    return TpythonError(f"{reason}.", f"{now} Add --wait to wait for it{other}.{force}")
+
+
+def at_once(spec: JobSpec, machine: Machine, need: GpuNeed, claim: Callable[[], Claim]) -> Grant:
+    need = gpu_needs.with_measurement(need, gpu_needs.peak_key(spec.request, spec.context, ""))
+    reserver, give_up = GpuReserver(machine.gpus), time.monotonic() + 5
+    while True:
+        overview = reserver.look(spec.context.settings)
+        verdict = reserver.decide(need, overview)
+        if verdict.gpus:
+            if grant := reserver.take(need, verdict, overview, machine, claim()):
+                return grant
+            continue
+        newest = max((c.since for gpu in need.among for c in overview.views[gpu].claims), default=0)
+        if time.time() - newest > _YOUNG or time.monotonic() > give_up:
+            raise refusal(need, verdict.reason, overview)
+        time.sleep(0.03)
+
+
+def in_turn(spec: JobSpec, claim: Claim, tell: Callable[[str], None]) -> tuple[Machine, Grant]:
+    """Wait for the GPUs. `tell` hears why the job waits."""
+    from tpython.base.wakeup import Wakeup
+
+    request, context = spec.request, spec.context
+    machine, need = gpu_needs.survey(request, context)
+    if not need.count:
+        return machine, Grant(need.among)
+    reserver, wakeup = GpuReserver(machine.gpus), Wakeup(_LOOK_EVERY)
+    try:
+        while True:
+            wakeup.watch(reserver.folder.folders())
+            overview = reserver.look(context.settings)
+            wanted = gpu_needs.with_measurement(need, gpu_needs.peak_key(request, context, ""))
+            verdict = reserver.decide(wanted, overview)
+            if verdict.gpus:
+                if grant := reserver.take(wanted, verdict, overview, machine, claim):
+                    return machine, grant
+                continue
+            reserver.wait(wanted, claim.job, claim.name, verdict.reason, overview)
+            tell(verdict.reason)
+            wakeup.sleep()
+            if not all(view.known for view in overview.views) and look_again():
+                with suppress(TpythonError):  # It waits on for a GPU that is still lost.
+                    machine, need = gpu_needs.survey(request, context)
+                    reserver.use(machine.gpus)
+    finally:
+        reserver.stop_waiting()
+        wakeup.close()

@@ -1,0 +1,116 @@
+"""What every backend does, and which backend has a job."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from tpython.base import paths
+from tpython.jobs import records
+from tpython.jobs.records import Job
+from tpython.model import Env, JobSpec, Request
+
+if TYPE_CHECKING:
+    from tpython.launch.draft import Draft
+
+
+class Receipt(NamedTuple):
+    """How a submission went. A foreground job starts only when `attend` or `detach` is called."""
+
+    job: Job
+    words: str = ""
+    attend: Callable[[], int] | None = None
+    detach: Callable[[], Job] | None = None
+
+
+class Whereabouts(NamedTuple):
+    """Why a job waits or ended, its host if it has one, and where it is if that is not here."""
+
+    reason: str
+    host: str | None
+    place: str = ""
+
+
+class Submitter(Protocol):
+    """The part of a backend that takes new jobs. One object serves one submission."""
+
+    host: str  # Under which its jobs are recorded.
+
+    def admit(self, spec: JobSpec, job_id: Callable[[], int]) -> tuple[tuple[int, ...], int]:
+        """Refuse a job that cannot run.
+
+        Returns the GPUs that it holds now, and how many it gets.
+        """
+
+    def submit(self, draft: Draft) -> Receipt: ...
+
+    def abandon(self) -> None:
+        """Give back what `admit` has taken."""
+
+    def render(self, spec: JobSpec, here: str) -> str:
+        """The text of --basic or --taskset_debug, for use in the directory `here`."""
+
+    def shell_command(self, spec: JobSpec) -> tuple[list[str], Env]:
+        """The command and environment of an interactive shell with the job's resources."""
+
+
+class Backend(Protocol):
+    """The part that looks after submitted jobs. Each call takes many, so that a sweep costs one."""
+
+    look_every: float  # Seconds between calls of `refresh` while someone waits.
+    keeps_tally: bool  # Whether a submission's tally is true without a `refresh` of every job.
+
+    def refresh(self, jobs: Sequence[Job]) -> list[Job]: ...
+
+    def kill(self, jobs: Sequence[Job], grace: float | None, reason: str) -> None: ...
+
+    def set_held(self, jobs: Sequence[Job], held: bool) -> int:
+        """Returns how many have changed."""
+
+    def locate(self, job: Job) -> Whereabouts: ...
+
+
+def submitter_for(request: Request) -> Submitter:
+    if request.slurm:
+        from tpython.backends.slurm.submit import SlurmSubmitter
+
+        return SlurmSubmitter()
+    from tpython.backends.local.submit import QueueSubmitter
+
+    if request.queue or request.prints_only:
+        return QueueSubmitter()
+    from tpython.backends.local.foreground import ForegroundSubmitter
+
+    return ForegroundSubmitter()
+
+
+@cache
+def backend_of(host: str) -> Backend:
+    if host == paths.CLUSTER:
+        from tpython.backends.slurm.backend import SlurmBackend
+
+        return SlurmBackend()
+    from tpython.backends.local.backend import LocalBackend
+
+    return LocalBackend(host)
+
+
+def reachable_hosts() -> tuple[str, ...]:
+    """The hosts whose jobs can be looked after from here."""
+    return paths.hostname(), paths.CLUSTER
+
+
+def by_backend(jobs: Iterable[Job]) -> dict[Backend, list[Job]]:
+    groups: dict[Backend, list[Job]] = {}
+    for job in jobs:
+        groups.setdefault(backend_of(job.host), []).append(job)
+    return groups
+
+
+def refresh(jobs: Sequence[Job]) -> list[Job]:
+    """The same jobs, up to date."""
+    active = by_backend(filter(records.is_active, jobs))
+    fresh = {job.id: job for backend, own in active.items() for job in backend.refresh(own)}
+    # One that is no longer active may have ended since it was read.
+    return [fresh.get(job.id) or (job if job.finished else records.read(job.id)) for job in jobs]

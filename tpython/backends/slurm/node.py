@@ -1,0 +1,91 @@
+"""What tpython does on a node, for the script of a job that SLURM has started there."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+
+from topology import cpulist, shares, sysfs
+from tpython.backends.slurm import client, script, tracking
+from tpython.backends.slurm.backend import SlurmBackend
+from tpython.backends.slurm.client import Entry
+from tpython.base import locks, paths, text
+from tpython.base.errors import TpythonError
+from tpython.gpus.machine import read_hardware
+from tpython.jobs import cause, leftovers, lifecycle, notify, records, submissions
+from tpython.jobs.records import Job
+from tpython.launch import changed_code
+
+
+def starting(job_id: int) -> int:
+    """Record the start. Returns 0 if the job must read its configs from its copy."""
+    job = records.read(job_id)
+    if job.after and tracking.skip_if_blocked(job):
+        return script.BLOCKED
+    job = tracking.update(job, Entry("RUNNING", ""))
+    submission = submissions.read(job.submission)
+    if not submission.workspace:
+        return script.NO_DRIFT
+    # This waits if the workspace is being emptied.
+    locks.release(submissions.enter(submission.token, submissions.RUNNING))
+    workspace = leftovers.workspace_of(job, submission) or submission.workspace
+    begun = changed_code.begin_run(job, submission.context, workspace, late=True)
+    if begun.changed:
+        text.say(begun.note)
+        with lifecycle.own(job_id, paths.CLUSTER) as owned:
+            if owned:
+                owned.update(changed_configs=tuple(begun.changed))
+    return 0 if begun.arguments else script.NO_DRIFT
+
+
+def ended(job_id: int) -> None:
+    job, entry = records.read(job_id), None
+    with suppress(TpythonError):
+        entry = client.queue(os.environ, job.slurm_id).get(job.slurm_id)
+    status = tracking.read_status(job)
+    if status.exit_code and job.request.ddp:
+        _name_first_failure(job)
+    over = entry and entry.state == "RUNNING" and not status.preempted
+    if script.may_return(job.request) and not over:
+        return  # SLURM may be about to run it again, from this workspace. A later verb will see.
+    if not entry or entry.state == "RUNNING":
+        stopped = status.last == "stopped-exit"
+        entry = Entry("TIMEOUT", "") if stopped and entry else None
+    elif entry.state == "COMPLETING":  # This script still runs, so SLURM is ending the job.
+        entry = Entry("TIMEOUT" if entry.reason == "TimeLimit" else "CANCELLED", "")
+    tracking.update(job, entry)
+    if job.point and submissions.must_brake(job.submission):
+        _hold_the_rest(job.submission)
+    with suppress(ChildProcessError):  # SLURM would end a notifier along with this script.
+        while True:
+            os.wait()
+
+
+def _name_first_failure(job: Job) -> None:
+    with suppress(OSError), open(job.log, "rb") as file:
+        file.seek(max(0, os.path.getsize(job.log) - (1 << 16)))
+        if (first := cause.of_first_rank(file.read().decode(errors="replace"))) and first[1]:
+            text.say(f"rank {first[0]} failed first: {first[1]}")
+
+
+def _hold_the_rest(token: str) -> None:
+    submission = submissions.read(token)
+    waiting = [job for job in map(records.read, submission.ids) if job.state == "queued"]
+    if waiting:
+        text.say(f"{submissions.BRAKE_REASON}, so the rest are held.")
+        with suppress(TpythonError):
+            SlurmBackend().set_held(waiting, True)
+        notify.of_brake(submission)
+
+
+def share(ranks: int, counts: Sequence[str]) -> str:
+    """The words that put this rank on its part of the CPUs that SLURM granted."""
+    cores = sysfs.within(read_hardware(False).cores, frozenset(os.sched_getaffinity(0)))
+    part = shares.split(cores, ranks)[int(os.environ["LOCAL_RANK"])]
+    cpus = sysfs.cpus_of(part)
+    # Where SLURM binds nothing, the mask is wider than the grant.
+    most = max(1, int(os.environ.get("SLURM_CPUS_ON_NODE", len(cpus) * ranks)) // ranks)
+    values = {"OMP_NUM_THREADS": min(most, len(part)), "PYTHON_CPU_COUNT": min(most, len(cpus))}
+    settings = [f"{name}={values[name]}" for name in counts]
+    return " ".join(["env", *settings, "taskset", "-c", cpulist.render(cpus)])

@@ -1,0 +1,122 @@
+"""Submit a launch, or the points of a sweep, to SLURM."""
+
+from __future__ import annotations
+
+import getpass
+import os
+import re
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from tpython.backends.protocol import Receipt
+from tpython.backends.slurm import allocation, arrays, client, disks, printed
+from tpython.backends.slurm.arrays import Batch
+from tpython.base import paths, text
+from tpython.base.errors import TpythonError
+from tpython.command import shell
+from tpython.jobs import lifecycle, records
+from tpython.jobs.records import Job
+from tpython.launch.draft import Draft
+from tpython.model import Env, JobSpec
+from tpython.process import log, signals
+
+
+class SlurmSubmitter:
+    host = paths.CLUSTER
+
+    def admit(self, spec: JobSpec, job_id: Callable[[], int]) -> tuple[tuple[int, ...], int]:
+        count = allocation.gpu_count(spec.request)
+        client.find("sbatch", spec.context.env)
+        arrays.dependencies(spec.after, [])
+        return (), count
+
+    def abandon(self) -> None:
+        """`submit` cancels whatever it has sent."""
+
+    def render(self, spec: JobSpec, here: str) -> str:
+        return printed.render(spec, here)
+
+    def shell_command(self, spec: JobSpec) -> tuple[list[str], Env]:
+        request, env = (
+            arrays.allocate(spec.request, spec.context),
+            client.for_new_job(spec.context.env),
+        )
+        asked = [
+            *allocation.options(request, request.name or "shell"),
+            *arrays.free_options(request),
+        ]
+        program = "srun" if request.prints_only else client.find("srun", env)
+        return [program, *asked, "--pty", request.shell or env.get("SHELL") or "bash"], env
+
+    def submit(self, draft: Draft) -> Receipt:
+        """Submit the jobs held, record them, and only then let them run."""
+        env = client.for_new_job(draft.spec.context.env)
+        for warning in disks.warnings(draft.submission):
+            text.say(warning)
+        after = map(records.read, draft.spec.after)
+        if failed := next((job for job in after if job.finished and not job.succeeded), None):
+            reason = f"job {failed.id} did not succeed"
+            draft.commit()
+            for job_id in draft.submission.ids:
+                with lifecycle.own(job_id, self.host) as owned:
+                    if owned:
+                        owned.move("skipped", reason)
+            return Receipt(draft.first, f"job {draft.first.id} is skipped: {reason}")
+        numbers = _send(draft, arrays.prepare(draft, env), env)
+        if not draft.spec.request.hold:
+            _release(numbers, env)
+        job = draft.first
+        return Receipt(job, f"job {job.id} is SLURM's job {job.slurm_id}, log {job.log}")
+
+
+def _send(draft: Draft, batches: Sequence[Batch], env: Env) -> list[str]:
+    """Call sbatch for each batch, and commit. Returns SLURM's numbers."""
+    numbers: list[str] = []
+    cluster = client.cluster_name(env)
+    try:
+        for batch in batches:
+            # One throttle for the whole sweep: each array waits for the one before it.
+            earlier = numbers[-1:] if draft.submission.max_parallel else []
+            options = [*batch.options, *arrays.dependencies(draft.spec.after, earlier)]
+            options += arrays.free_options(batch.jobs[0].request)
+            number, answer = client.submit_held(options, batch.path, env, draft.spec.context.cwd)
+            numbers.append(number)
+            for task, job in enumerate(batch.jobs):
+                slurm_id = f"{number}_{task}" if job.point else number
+                path = _expand(job, slurm_id) if job.request.log_file else job.log
+                command = shell.join(["sbatch", *options, batch.path])
+                sent = f"job {job.id} submitted {time.ctime()}: {command}"
+                with open(log.open_log(path), "wb") as file:
+                    file.write(text.message(f"{sent}\n{shell.join(job.argv)}\n{answer}"))
+                if job.point:
+                    os.symlink(path, f"{os.path.dirname(batch.path)}/{task}")
+                draft.write(job._replace(slurm_id=slurm_id, log=path, cluster=cluster))
+        draft.commit()
+    except BaseException:
+        if numbers:
+            with suppress(TpythonError):
+                client.call(["scancel", *numbers], env)
+        raise
+    return numbers
+
+
+def _release(numbers: Sequence[str], env: Env) -> None:
+    try:
+        with signals.uninterrupted():
+            client.call(["scontrol", "release", ",".join(numbers)], env)
+    except TpythonError as error:
+        fix = "It was submitted, but may still be held: see `tpython jobs` and `tpython release`."
+        text.say(f"{error.cause}\n{fix}")
+
+
+def _expand(job: Job, slurm_id: str) -> str:
+    """The log's path, with the % patterns filled in as SLURM fills them."""
+    known = {"%": "%", "j": slurm_id, "J": slurm_id, "A": slurm_id.partition("_")[0], "x": job.name}
+    known |= {"a": slurm_id.partition("_")[2] or "4294967294", "u": getpass.getuser()}
+
+    def filled(found: re.Match[str]) -> str:
+        value = known.get(found[2], found[0])
+        return value.zfill(min(10, int(found[1] or 0))) if value.isdigit() else value
+
+    return re.sub(r"%(\d*)(.)", filled, job.log)

@@ -1,0 +1,1 @@
+"""What every layer needs: errors, paths, stored files, locks, messages and units."""

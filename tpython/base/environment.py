@@ -1,0 +1,56 @@
+"""The caller's environment: which variables are secret, and which a job around us has set."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+
+JOB_ID = "TPYTHON_JOB_ID"
+# Unique to one run, so that its processes can be told from all others after a crash.
+RUN_TAG = "TPYTHON_RUN"
+# The names of the variables that tpython set for the job and the user did not.
+SET_FOR_JOB = "TPYTHON_SET"
+# The hook has these too, since it imports nothing of tpython's.
+HOOK_FOLDER, HOOK_VARIABLE, SHIMS_FOLDER = "tpython-hook", "TPYTHON_HOOK", "tpython-shims"
+_INNOCENT_WORDS = "TOKENI[SZ]|KEY_?(POINT|FRAME|WORD|BOARD|MAP)|(MON|DON|TUR|HOC|HOT)KEY"
+
+
+def is_secret(name: str, value: str) -> bool:
+    """Judge a variable by its name, and by a password in a URL. In doubt it is secret."""
+    upper = re.sub(_INNOCENT_WORDS, "", name.upper())
+    if re.fullmatch(r"-?[\d.]{1,10}|true|false", value, re.IGNORECASE):
+        upper = re.sub(r"(KEY|TOKEN)(S|_)", "", upper)  # A count or a switch, as MAX_TOKENS is.
+    if re.search("KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIAL|JWT", upper):
+        return True
+    return "://" in value and bool(re.search(r"://[^/\s@]*:[^/\s@]*@", value))
+
+
+def split_secrets(env: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
+    """The variables that may be kept, and those that may not."""
+    secret = {name: value for name, value in env.items() if is_secret(name, value)}
+    return {name: value for name, value in env.items() if name not in secret}, secret
+
+
+def slurm_conf(env: Mapping[str, str]) -> str:
+    """The path of the cluster's configuration, if there is one here."""
+    usual = ("/etc/slurm", "/etc/slurm-llnl", "/run/slurm/conf", "/usr/local/etc")
+    files = [env.get("SLURM_CONF", ""), *(f"{folder}/slurm.conf" for folder in usual)]
+    return next(filter(os.path.isfile, files), "")
+
+
+def of_caller() -> dict[str, str]:
+    """Our environment, less what tpython added for a job that is now calling it."""
+    env = dict(os.environ)
+    for name in env.pop(SET_FOR_JOB, "").split():
+        env.pop(name, None)
+    if HOOK_FOLDER in env.get("PYTHONPATH", ""):
+        entries = env.pop("PYTHONPATH").split(":")
+        if kept := [entry for entry in entries if os.path.basename(entry) != HOOK_FOLDER]:
+            env["PYTHONPATH"] = ":".join(kept)
+    if SHIMS_FOLDER in env.get("PATH", ""):
+        env["PATH"] = ":".join(
+            entry for entry in env["PATH"].split(":") if SHIMS_FOLDER not in entry
+        )
+    env.pop(HOOK_VARIABLE, None)
+    return env

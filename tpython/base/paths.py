@@ -1,0 +1,92 @@
+"""Where tpython keeps things. docs/formats.md describes what is in them."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+# Stands in for the host's name in SLURM jobs, which every login node looks after.
+CLUSTER = "@slurm"
+
+
+def _xdg(variable: str, default: str) -> str:
+    folder = os.environ.get(variable, "")
+    return folder if os.path.isabs(folder) else os.path.expanduser(default)
+
+
+def home() -> str:
+    return os.environ.get("TPYTHON_HOME") or f"{_xdg('XDG_STATE_HOME', '~/.local/state')}/tpython"
+
+
+def shared() -> str:
+    return os.environ.get("TPYTHON_SHARED_DIR") or "/var/tmp"
+
+
+def anchor() -> None:
+    """Make the folders named in the environment absolute, before anyone changes directory."""
+    for variable in ("TPYTHON_HOME", "TPYTHON_SHARED_DIR", "TPYTHON_SYSFS"):
+        if value := os.environ.get(variable):
+            os.environ[variable] = os.path.abspath(os.path.expanduser(value))
+
+
+def settings_files() -> tuple[str, str]:
+    return "/etc/tpython.toml", f"{_xdg('XDG_CONFIG_HOME', '~/.config')}/tpython/config.toml"
+
+
+def hostname() -> str:
+    return os.uname().nodename.replace("/", "_")
+
+
+def host(name: str = "") -> str:
+    return f"{home()}/hosts/{name or hostname()}"
+
+
+def job(job_id: int) -> str:
+    return f"{home()}/jobs/{job_id}"
+
+
+def submission(token: str) -> str:
+    return f"{home()}/submissions/{token}"
+
+
+def workspaces() -> str:
+    return f"{home()}/workspaces"
+
+
+def private(folder: str) -> str:
+    """Create `folder` and whatever is missing above it, for the owner only."""
+    try:
+        os.mkdir(folder, 0o700)
+    except FileExistsError:
+        pass
+    except FileNotFoundError:
+        private(os.path.dirname(folder))
+        os.makedirs(folder, 0o700, exist_ok=True)
+    return folder
+
+
+def names_in(folder: str) -> list[str]:
+    """What a folder of tpython's holds; nothing if it was never made."""
+    try:
+        return os.listdir(folder)
+    except FileNotFoundError:
+        return []
+
+
+def inside(path: str, folder: str) -> bool:
+    """Whether `path` is `folder` or lies under it. Both must be absolute and normalised."""
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def token() -> str:
+    return os.urandom(6).hex()
+
+
+def step(*words: str) -> list[str]:
+    """The command for one of tpython's own steps, by absolute path. See cli/step.py."""
+    return [
+        sys.executable,
+        f"{os.path.dirname(os.path.dirname(os.path.abspath(__file__)))}/__main__.py",
+        "_step",
+        *words,
+    ]

@@ -1,0 +1,107 @@
+"""Private, versioned JSON files, replaced atomically."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple, TypeVar
+
+from tpython.base.errors import TpythonError
+
+VERSION = 1  # Of each format that names no other.
+
+Json = dict[str, Any]
+_Value = TypeVar("_Value", bound=NamedTuple)
+
+
+class UnreadableError(TpythonError):
+    """A stored file is damaged or too new. It is left as it is."""
+
+
+def write_bytes(path: str, data: bytes, *, mode: int = 0o600, durable: bool = False) -> None:
+    """`durable` also makes the file survive a power cut, at the price of waiting for the disk."""
+    draft = f"{path}.{os.getpid()}.tmp"
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
+            file.write(data)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        os.replace(draft, path)
+    except BaseException as error:
+        with suppress(OSError):
+            os.unlink(draft)
+        if isinstance(error, OSError):
+            error.filename = path
+        raise
+    if durable:
+        sync_folder(os.path.dirname(path))
+
+
+def sync_folder(folder: str) -> None:
+    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        with suppress(OSError):  # Some network file systems refuse, and need no such thing.
+            os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def write(path: str, data: Json, *, durable: bool = False, version: int = VERSION) -> None:
+    write_bytes(path, json.dumps({"version": version, **data}).encode() + b"\n", durable=durable)
+
+
+def read(path: str, newest: int = VERSION) -> Json:
+    """Read a file of any version up to `newest`. Raises FileNotFoundError or UnreadableError."""
+    with open(path, "rb", buffering=0) as file:
+        return parse(file.readall(), path, newest)
+
+
+def parse(content: bytes, path: str, newest: int) -> Json:
+    try:
+        data = json.loads(content)
+        version = data.pop("version")
+        newer = version > newest
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise damaged(path) from None
+    if newer:
+        raise UnreadableError(
+            f"{path} was written by a newer version of tpython (format {version}).",
+            "Upgrade tpython to read it.",
+        )
+    return dict(data)
+
+
+def damaged(path: str) -> UnreadableError:
+    return UnreadableError(f"{path} is damaged.", "It is kept as it is; mend or delete it by hand.")
+
+
+@contextmanager
+def understanding(path: str) -> Iterator[None]:
+    """While a stored file's fields are taken apart, a missing or wrong one means damage."""
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise damaged(path) from None
+
+
+def pack(value: NamedTuple) -> Json:
+    """A value's fields, less those at their default. So a stored default may never change."""
+    defaults = value._field_defaults
+    return {
+        name: pack(field) if hasattr(field, "_asdict") else field
+        for name, field in zip(value._fields, value, strict=True)
+        if name not in defaults or field != defaults[name]
+    }
+
+
+def unpack(kind: type[_Value], data: Json, **parts: object) -> _Value:
+    """The reverse of `pack`. Fields that a later release added are passed over."""
+    fields = {name: frozen(data[name]) for name in data if name in kind._fields}
+    return kind(**fields | parts)  # type: ignore[call-overload, no-any-return]
+
+
+def frozen(value: object) -> object:
+    return tuple(map(frozen, value)) if isinstance(value, list) else value

@@ -1,0 +1,1 @@
+"""What the verbs do, whichever backend has a job."""

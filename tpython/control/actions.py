@@ -1,0 +1,122 @@
+"""List, kill, hold and wait for jobs, whichever backend has them."""
+
+from __future__ import annotations
+
+import signal
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, islice
+
+from tpython.backends import protocol
+from tpython.backends.protocol import Whereabouts
+from tpython.base import paths, store
+from tpython.base.errors import CANNOT_START, TpythonError
+from tpython.jobs import records, submissions
+from tpython.jobs.records import Job
+from tpython.jobs.submissions import Submission
+
+_AT_ONCE = 2000  # Records in memory. A sweep may have 100,000.
+
+
+def current(job_ids: Iterable[int], problems: list[str] | None = None) -> Iterator[Job]:
+    """Up-to-date records. An unreadable one is an error, unless `problems` is there to take it."""
+    rest = iter(job_ids)
+    while some := list(islice(rest, _AT_ONCE)):
+        jobs = []
+        for job_id in some:
+            try:
+                jobs.append(records.read(job_id))
+            except (FileNotFoundError, store.UnreadableError) as error:
+                missing = store.damaged(f"{paths.job(job_id)}/job.json")
+                problem = error if isinstance(error, TpythonError) else missing
+                if problems is None:
+                    raise problem from None
+                if isinstance(error, TpythonError) or job_id in records.all_active():
+                    problems.append(str(problem))
+        yield from protocol.refresh(jobs)
+
+
+def readable(job_ids: Iterable[int]) -> Iterator[Job]:
+    return current(job_ids, [])
+
+
+def locate(job: Job) -> Whereabouts:
+    return protocol.backend_of(job.host).locate(job)
+
+
+def unfinished_points(submission: Submission) -> tuple[list[Job], Counter[str]]:
+    """A sweep's running jobs and some waiting ones, and how many jobs are in each state.
+
+    The tally stands in for the records of the others. Version 1 has `.` for every unfinished job.
+    """
+    letters, jobs = submissions.tally(submission.token), list[Job]()
+    quick = protocol.backend_of(submission.host).keeps_tally
+    counts: Counter[str] = Counter()
+    for letter in {letter for letter in set(letters) if not letter.isupper()}:
+        ids = [
+            job_id for job_id, its in zip(submission.ids, letters, strict=False) if its == letter
+        ]
+        for at, job in enumerate(chain(readable(ids[:20]), readable(ids[20:]))):
+            stands_for_rest = (
+                quick and letter in ".h" and submissions.letter_of(job.state) == letter
+            )
+            if not job.finished and records.is_active(job):
+                counts[job.state] += len(ids) - at if stands_for_rest else 1
+                jobs += [job] * (job.state == "running" or stands_for_rest or len(jobs) < 20)
+            if stands_for_rest:
+                break
+    return jobs, counts
+
+
+def kill(job_ids: Sequence[int], grace: float | None, reason: str = "stopped by request") -> int:
+    """Returns how many were unfinished, once they have ended."""
+    # The waiting ones first and from the back, or each would start as the one before it ends.
+    unfinished = (job for job in current(sorted(job_ids, reverse=True)) if not job.finished)
+    running: list[Job] = []
+    count = 0
+    while some := list(islice(unfinished, _AT_ONCE)):
+        count += len(some)
+        running += (job for job in some if job.state == "running")
+        for backend, jobs in protocol.by_backend(j for j in some if j.state != "running").items():
+            backend.kill(jobs, grace, reason)
+    for backend, jobs in protocol.by_backend(running).items():
+        backend.kill(jobs, grace, reason)
+    return count
+
+
+def set_held(job_ids: Sequence[int], held: bool) -> int:
+    """Returns how many have changed."""
+    others = (job for job in current(job_ids) if job.state == ("queued" if held else "held"))
+    count = 0
+    while some := list(islice(others, _AT_ONCE)):
+        count += sum(
+            backend.set_held(jobs, held) for backend, jobs in protocol.by_backend(some).items()
+        )
+    return count
+
+
+def wait(job_ids: Sequence[int], progress: Callable[[list[int]], bool] | None = None) -> None:
+    """Wait until all have ended, or until `progress`, which is given the others, returns True."""
+    left, started, checked, pause = list(job_ids), time.monotonic(), -1e9, 0.0
+    while True:
+        # Looking closer finds a job whose keeper died, or which was cancelled from outside.
+        if time.monotonic() - checked > pause:
+            backends = protocol.by_backend(current(left[:_AT_ONCE]))
+            slowest = max((backend.look_every for backend in backends), default=1)
+            checked = time.monotonic()
+            pause = min(5 * slowest, 1 + (checked - started) / 20)
+        active = set(records.all_active())
+        if not (left := [job_id for job_id in left if job_id in active]) or (
+            progress and progress(left)
+        ):
+            return
+        waited = time.monotonic() - started
+        time.sleep(min(0.05 if progress else 0.5, 0.01 + waited / 50) + len(left) / 50_000)
+
+
+def exit_code(job: Job) -> int:
+    """As the job exited. One that never did so by itself has failed."""
+    if job.succeeded:
+        return 0
+    return job.exit_code or (128 + signal.SIGTERM if job.state == "killed" else CANNOT_START)

@@ -1,0 +1,142 @@
+"""Recover what crashes have stranded, and remove what is no longer needed."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import time
+from collections.abc import Collection
+from contextlib import suppress
+
+from tpython.backends import protocol
+from tpython.base import paths, store, text
+from tpython.control import actions
+from tpython.jobs import leftovers, records, submissions, sweep_records
+from tpython.process import tree
+from tpython.workspace import closing
+
+_UNCLAIMED_FOR = 3600
+OWNER_FILE = "owner"
+
+
+def recover(workspace_folders: Collection[str]) -> tuple[int, list[str]]:
+    """Close the workspaces of ended jobs. Returns how many files came back, and what is kept."""
+    jobs = list(actions.readable(records.all_active()))
+    busy = {job.submission for job in jobs if records.is_active(job)}
+    # A job whose record cannot be read may still be running.
+    unsure = set(records.all_active()) - {job.id for job in jobs}
+    moved = 0
+    left: list[str] = []
+    tokens = set(paths.names_in(f"{paths.home()}/submissions"))
+    for token in sorted(tokens):
+        try:
+            submission = submissions.read(token)
+        except store.UnreadableError:
+            continue
+        if submission.host not in protocol.reachable_hosts() or unsure.intersection(submission.ids):
+            continue
+        if token in busy:
+            if submission.size > 1:
+                leftovers.bring_outputs_back(submission, text.say, submission.first_id)
+            continue
+        with submissions.alone_with(token, submissions.IN_USE) as idle:
+            # Looked at again under the lock: it may have been submitted since.
+            idle = idle and not any(
+                os.path.exists(records.marker(i, submission.host)) for i in submission.ids
+            )
+        if idle:
+            moved += len(leftovers.close(submission, text.say))
+            submissions.delete_secrets(token)
+            left += filter(os.path.isdir, leftovers.workspaces_of(submission))
+            left += leftovers.kept_code_of(submission)
+    for parent in workspace_folders:
+        for name in paths.names_in(parent):
+            if name.partition("-")[0] not in tokens:
+                moved += _recover_unclaimed(f"{parent}/{name}")
+    return moved, left
+
+
+def _recover_unclaimed(folder: str) -> int:
+    """Close a workspace that a printed script made, if its shell has gone."""
+    # Version 1 gave a workspace that it was removing the ending `.done`.
+    was_ours = re.search(r"/[0-9a-f]{12}(-[0-9a-f]{12})?\.done$", folder) and os.path.isdir(
+        f"{folder}/fs"
+    )
+    if was_ours or folder.endswith(closing.REMOVED):
+        shutil.rmtree(folder, ignore_errors=True)
+        return 0
+    try:
+        with open(f"{folder}/{OWNER_FILE}") as file:
+            host, pid, born = file.read().split()
+        if host != paths.hostname() or tree.birth(int(pid)) == born:
+            return 0
+        keep = closing.read(folder).keep
+    except (OSError, ValueError, store.UnreadableError):
+        return 0
+    return len(closing.close(folder, os.path.basename(folder), keep, text.say).moved)
+
+
+def remove_aborted(workspace_folders: Collection[str]) -> None:
+    """Remove what a launcher had frozen when it was killed. No job ever ran in it."""
+    for token in paths.names_in(f"{paths.home()}/submissions"):
+        folder = paths.submission(token)
+        with suppress(FileNotFoundError):
+            if (
+                os.listdir(folder) == ["lock"]
+                and time.time() - os.stat(folder).st_mtime > _UNCLAIMED_FOR
+            ):
+                made = (f"{top}/{token}{end}" for top in workspace_folders for end in ("", ".code"))
+                for doomed in (*made, folder):
+                    shutil.rmtree(doomed, ignore_errors=True)
+
+
+def prune(older_than: float) -> int:
+    """Remove finished runs with their logs, a whole submission at a time. Returns how many."""
+    awaited = {i for job in actions.readable(records.all_active()) for i in job.after}
+    succeeded, removed = set(), 0
+    for token in paths.names_in(f"{paths.home()}/submissions"):
+        try:
+            submission = submissions.read(token)
+            jobs = [
+                records.read(job_id)
+                for job_id in submission.ids
+                if os.path.isdir(paths.job(job_id))
+            ]
+        except (FileNotFoundError, store.UnreadableError):
+            continue
+        if any(records.is_active(job) or job.id in awaited for job in jobs):
+            continue
+        if any(max(job.ended, job.submitted) > time.time() - older_than for job in jobs):
+            continue
+        with submissions.alone_with(token, submissions.IN_USE) as idle:
+            spaces = leftovers.workspaces_of(submission)
+            if not (
+                idle
+                and all(closing.close(folder, token, False, text.say).complete for folder in spaces)
+            ):
+                continue
+            for folder in leftovers.kept_code_of(submission):
+                closing.remove(folder)
+        succeeded |= {job.id for job in jobs if job.succeeded}
+        _remember(submission.sweep, succeeded)
+        for folder in (*(job.folder for job in jobs), submission.folder):
+            shutil.rmtree(folder, ignore_errors=True)
+        removed += len(jobs)
+    return removed
+
+
+def _remember(sweep: str, succeeded: Collection[int]) -> None:
+    """Note the successes, so that no point runs again only because its record has gone."""
+    for found in sweep_records.every() if sweep else ():
+        if found.name == sweep:
+            with sweep_records.editing(found.name, found.root) as record:
+                for jobs in record.points.values():
+                    jobs.update(
+                        {
+                            point: sweep_records.PRUNED
+                            for point, job_id in jobs.items()
+                            if job_id in succeeded
+                        }
+                    )
+                sweep_records.write(record)

@@ -1,0 +1,50 @@
+"""Make a JobSpec from an earlier job: its flags, its environment and its code."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+from tpython.base import environment, text
+from tpython.command import shell
+from tpython.config import flags
+from tpython.config.flags import Options
+from tpython.control.submit import spec_of
+from tpython.jobs import saved_code, submissions
+from tpython.jobs.records import Job
+from tpython.jobs.submissions import Submission
+from tpython.launch import resolve
+from tpython.model import Env, JobSpec, Request
+
+# How one submission was timed, and what it overrode, do not carry over to the next.
+_ONCE = ("hold", "after", "force", "fresh_code", "shell", "conda_env", "notify")
+
+
+def spec_from(job: Job, typed: Options, extra: Sequence[str]) -> JobSpec:
+    submission, request = submissions.read(job.submission), job.request
+    # Every field is given, so that today's settings cannot change what the job was.
+    before = request._asdict() | {name: Request._field_defaults[name] for name in _ONCE}
+    before |= {"workdir": submission.context.cwd, "args": (*request.args, *extra)}
+    del before["notify"]
+    if job.point:  # Other users see the name, and a point's holds its values.
+        before["name"] = request.name.removesuffix(f"/{job.point}")
+    if request.kind == "each":
+        lines = tuple(f"{command} {shell.join(extra)}".rstrip() for command in request.args)
+        before |= {"shell": request.shell, "args": lines}
+    if any(name in typed for name in flags.GPU_CHOICES) and "gpus" not in typed:
+        before["gpus_at"] = None
+    reuses = not typed.get("fresh_code") and typed.get("new_dir", request.new_dir)
+    saved = saved_code.to_restore(submission, f"job {job.id}") if reuses else None
+    env = None if "shell" in typed or "conda_env" in typed else environment_of(submission)
+    return spec_of(*resolve.resolve(typed, inherited=before, env=env), saved)
+
+
+def environment_of(submission: Submission) -> Env:
+    """Its environment, with the caller's secrets in place of those that were not kept."""
+    _, secrets = environment.split_secrets(environment.of_caller())
+    plain, _ = environment.split_secrets(submission.context.env)
+    if missing := [name for name in submission.secret_names if name not in os.environ]:
+        text.say(f"secrets are not kept, and this shell does not set {text.some(missing)}.")
+    # An earlier release took more variables for secrets.
+    unkept = {name: os.environ[name] for name in submission.secret_names if name in os.environ}
+    return unkept | plain | secrets

@@ -1,0 +1,86 @@
+"""The one sequence that submits jobs: check, admit, ask, freeze, store, and hand over."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import NamedTuple
+
+from tpython.backends.protocol import Receipt, submitter_for
+from tpython.base import paths
+from tpython.base.errors import usage
+from tpython.jobs.submissions import Submission
+from tpython.launch import check_program, resolve
+from tpython.model import Context, JobSpec, Program, Request, Workspace
+
+
+class SweepOptions(NamedTuple):
+    name: str = ""
+    size: int = 1
+    max_parallel: int = 0
+    completed_flag: str = ""
+    on_commit: Callable[[Submission], None] = lambda _: None
+
+
+def spec_of(request: Request, context: Context, saved: Workspace | None = None) -> JobSpec:
+    """A resolved request as a job to submit or print. Its program is checked then."""
+    resolve.refuse_on_slurm(request, os.environ)
+    after: tuple[int, ...] = ()
+    if request.after:
+        from tpython.control import actions, ids
+
+        after = tuple(job.id for job in actions.current(ids.resolve(request.after)))
+    return JobSpec(request, Program(), context, after, saved)
+
+
+def render(spec: JobSpec, here: str) -> str:
+    """What --basic or --taskset_debug prints. Nothing is created or reserved."""
+    program = check_program.check(spec)()
+    return submitter_for(spec.request).render(spec._replace(program=program), here)
+
+
+def submit(specs: Iterable[JobSpec], sweep: SweepOptions | None = None) -> Receipt:
+    """Submit all of the jobs, or none. `specs` is read once, so it need not fit in memory."""
+    from tpython.jobs import records
+    from tpython.launch import probes
+    from tpython.launch.draft import draft
+
+    sweep, rest = sweep or SweepOptions(), iter(specs)
+    first = next(rest)
+    submitter, ids = submitter_for(first.request), cache(lambda: records.new_ids(sweep.size))
+    programs: dict[Request, Program] = {}
+
+    def admitted(spec: JobSpec) -> JobSpec:
+        if (shape := spec.request.shape) not in programs:
+            if submitter_for(shape).host != submitter.host:
+                raise usage(
+                    "some points have --slurm and others do not.", "Give it to the whole sweep."
+                )
+            program = check_program.check(spec)  # The job's Python answers meanwhile.
+            gpus, count = submitter.admit(spec, lambda: ids()[0])
+            spec = spec._replace(program=program())
+            # A sweep's points are asked for their metadata later, one by one.
+            programs[shape] = (
+                spec if sweep.name else probes.with_metadata(spec, gpus, count)
+            ).program
+        return spec._replace(program=programs[shape])
+
+    try:
+        first = admitted(first)
+        submission = Submission(
+            paths.token(),
+            first.context,
+            submitter.host,
+            ids()[0],
+            sweep.size,
+            None,
+            sweep.name,
+            sweep.max_parallel,
+            sweep.completed_flag,
+        )
+        with draft(submission, first, map(admitted, rest), sweep.on_commit) as made:
+            return submitter.submit(made)
+    except BaseException:
+        submitter.abandon()
+        raise

@@ -1,0 +1,1 @@
+"""Share a machine's GPUs: who has them, who waits, and who may start."""

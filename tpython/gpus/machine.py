@@ -1,0 +1,80 @@
+"""This machine, as the settings and the caller's CPU mask shape it."""
+
+from __future__ import annotations
+
+import os
+import time
+from functools import cache
+
+from topology import cpulist, driver, machine, sysfs
+from topology.driver import DriverError
+from topology.machine import Hardware, Machine
+from tpython.base import text
+from tpython.base.errors import TpythonError, usage
+from tpython.model import Settings
+
+
+class BrokenDriverError(TpythonError):
+    """Never a reason to run on the CPU quietly."""
+
+
+def allowed_cpus() -> str:
+    """This process's CPU mask. Empty, meaning all, when the machine is read from another tree."""
+    return "" if os.environ.get("TPYTHON_SYSFS") else cpulist.render(os.sched_getaffinity(0))
+
+
+_looked_at = [0.0]
+
+
+def look_again() -> bool:
+    """Forget what is known of the GPUs, since one may have been repaired.
+
+    False if it is too soon.
+    """
+    if time.monotonic() - _looked_at[0] < 2:
+        return False
+    _looked_at[0] = time.monotonic()
+    driver.current().let_go()
+    read_hardware.cache_clear()
+    load_machine.cache_clear()
+    return True
+
+
+@cache
+def read_hardware(with_gpus: bool = True) -> Hardware:
+    other_tree = os.environ.get("TPYTHON_SYSFS")
+    root = other_tree or "/sys"
+    cores = sysfs.read_cores(root)
+    if not cores and other_tree:
+        raise usage(f"TPYTHON_SYSFS names {root}, which lists no CPUs.", "Unset it, or correct it.")
+    cores = cores or tuple(sysfs.Core(0, 0, 0, (cpu,)) for cpu in sorted(os.sched_getaffinity(0)))
+    try:
+        return machine.read_hardware(root, cores, driver.current().gpus() if with_gpus else ())
+    except DriverError as error:
+        raise BrokenDriverError(
+            f"the NVIDIA driver does not work (NVML: {error}).",
+            "Check it with nvidia-smi; after a driver upgrade, reboot. "
+            "To run on the CPU, add --gpus none.",
+        ) from None
+
+
+@cache
+def load_machine(settings: Settings, allowed: str, with_gpus: bool = True) -> Machine:
+    found = read_hardware(with_gpus)
+    online = sysfs.cpus_of(found.cores)
+    table = None
+    if settings.cpu_map is not None and found.gpus:
+        table = [cpulist.parse(entry) for entry in settings.cpu_map]
+        where = f"{settings.cpu_map_file}: this host's cpu_map"
+        if len(table) != len(found.gpus):
+            raise usage(
+                f"{where} has {text.count(len(table), 'CPU list')}, "
+                f"but the machine has {text.count(len(found.gpus), 'GPU')}.",
+                "Give one list for each GPU.",
+            )
+        if missing := frozenset().union(*table) - online:
+            raise usage(
+                f"{where} names CPUs {cpulist.render(missing)}, which are not online.",
+                f"This machine has CPUs {cpulist.render(online)}.",
+            )
+    return machine.build(found, cpulist.parse(allowed) & online or online, table)

@@ -1,0 +1,76 @@
+"""Measure what the calling process's descendants use of their GPUs."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+
+from topology import driver
+from topology.driver import Gpu
+from tpython.process import tree
+
+
+class Meter:
+    """`peak` and `load` are those of the job's busiest GPU."""
+
+    def __init__(self, gpus: Sequence[int], alone: bool) -> None:
+        self.gpus, self.alone = gpus, alone
+        self.peak = 0
+        self.first_seen = 0.0
+        self.had_company = False
+        self.load_sum = self.samples = 0
+        self.sampled_at = time.time()
+
+    @property
+    def load(self) -> int:
+        return round(self.load_sum / self.samples) if self.samples else 0
+
+    def sample(self, *, with_load: bool) -> None:
+        loads = []
+        for gpu in self.gpus:
+            everyone = driver.current().processes(gpu) or ()
+            own = [process for process in everyone if os.getpid() in tree.ancestors(process.pid)]
+            memory = sum(process.memory_mib or 0 for process in own)
+            strangers = (process for process in everyone if process not in own)
+            if self.alone and not memory and not any(tree.birth(p.pid) for p in strangers):
+                # In a container NVML's pids are the host's, or missing. WSL gives no sizes.
+                memory = driver.current().usage(gpu).used_mib or 0
+            self.had_company |= len(own) < len(everyone)
+            self.peak = max(self.peak, memory)
+            if memory and with_load:
+                loads.append(self._load(gpu, [process.pid for process in own], len(everyone)))
+        self.sampled_at = time.time()
+        if loads:
+            self.first_seen = self.first_seen or time.monotonic()
+            self.load_sum, self.samples = self.load_sum + max(loads), self.samples + 1
+
+    def _load(self, gpu: int, own: list[int], everyone: int) -> int:
+        each = (
+            driver.current().process_loads(gpu, self.sampled_at - 1)
+            if len(own) < everyone
+            else None
+        )
+        if each is None:
+            return (
+                (driver.current().load(gpu) or 0) * len(own) // everyone
+                if own
+                else driver.current().load(gpu) or 0
+            )
+        return min(100, sum(each.get(pid, 0) for pid in own))
+
+
+def holders(gpus: Sequence[Gpu], pids: Iterable[int]) -> set[int]:
+    """Those of `pids` that hold a GPU. The device files tell where NVML's pids are the host's."""
+    usable = (gpu.index for gpu in gpus if not gpu.problem)
+    listed = {
+        process.pid for index in usable for process in driver.current().processes(index) or ()
+    }
+    return {pid for pid in pids if pid in listed or _has_cuda_open(pid)}
+
+
+def _has_cuda_open(pid: int) -> bool:
+    with suppress(OSError), open(f"/proc/{pid}/maps", "rb") as file:
+        return b"/dev/nvidia-uvm" in file.read()
+    return False

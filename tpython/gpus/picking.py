@@ -1,0 +1,68 @@
+"""Choose the best-linked GPUs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import combinations
+
+from topology.driver import Links
+
+_PCIE = ("SYS", "NODE", "PHB", "PXB", "PIX")
+Quality = tuple[int, ...]
+
+
+def strength(label: str | None) -> int:
+    if label and label.startswith("NV"):
+        return len(_PCIE) + int(label[2:])
+    return _PCIE.index(label) + 1 if label in _PCIE else 0
+
+
+def pick(
+    groups: Sequence[Sequence[int]], count: int, links: Links, *, in_order: bool = False
+) -> tuple[int, ...] | None:
+    """`count` GPUs from one of `groups`, each of which lists free GPUs of one model.
+
+    A set is as good as its weakest link, then its next weakest, and so on. Among equals the
+    earliest wins if `in_order`, and otherwise the one that takes the fewest good links from the
+    GPUs that stay free.
+    """
+    weight = {pair: strength(label) for pair, label in links.items()}
+    best: tuple[tuple[Quality, Quality], tuple[int, ...]] | None = None
+    for free in groups:
+        for chosen in _sets(free, count, weight):
+            quality = tuple(sorted(weight.get(pair, 0) for pair in combinations(chosen, 2)))
+            if best and quality < best[0][0]:
+                continue
+            rest = [gpu for gpu in free if gpu not in chosen and not in_order]
+            cut = sorted((weight.get((a, b), 0) for a in chosen for b in rest), reverse=True)
+            score = (quality, tuple(-link for link in cut if link))
+            if not best or _beats(score, best[0]):
+                best = (score, chosen)
+    return best and best[1]
+
+
+def _beats(one: tuple[Quality, Quality], other: tuple[Quality, Quality]) -> bool:
+    # The final 0 makes cutting fewer links better than cutting the same ones and more.
+    return (one[0], (*one[1], 0)) > (other[0], (*other[1], 0))
+
+
+def _sets(
+    free: Sequence[int], count: int, weight: dict[tuple[int, int], int]
+) -> Iterator[tuple[int, ...]]:
+    """Every set of `count`, but only one of those that differ by interchangeable GPUs."""
+    twin_of: dict[int, int] = {}
+    for at, gpu in enumerate(free):
+        for earlier in free[:at]:
+            others = (other for other in free if other not in (gpu, earlier))
+            if all(weight.get((gpu, o), 0) == weight.get((earlier, o), 0) for o in others):
+                twin_of[gpu] = earlier
+
+    def extend(chosen: tuple[int, ...], start: int) -> Iterator[tuple[int, ...]]:
+        if len(chosen) == count:
+            yield chosen
+            return
+        for at in range(start, len(free) - (count - len(chosen)) + 1):
+            if free[at] not in twin_of or twin_of[free[at]] in chosen:
+                yield from extend((*chosen, free[at]), at + 1)
+
+    return extend((), 0)

@@ -1,0 +1,148 @@
+"""Claim GPUs: choose, publish, look again, and withdraw on a conflict."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from topology import driver, sysfs
+from topology.driver import Gpu
+from topology.machine import Machine
+from topology.shares import Share
+from tpython.base import paths
+from tpython.gpus import admission, packing
+from tpython.gpus.admission import GpuNeed, Verdict
+from tpython.gpus.claims import Booking, Claim, Waiter
+from tpython.gpus.shared_folder import Published, SharedFolder
+from tpython.gpus.usage import GpuUsage, observe, with_claims
+from tpython.model import Settings
+
+
+class Grant(NamedTuple):
+    """The GPUs that a job has got. `shares` holds its cores on each."""
+
+    gpus: tuple[int, ...] = ()
+    shares: tuple[Share, ...] = ()
+    published: Published | None = None
+    notice: str = ""
+    booking: Booking = Booking()
+    had_company: bool = False
+
+
+class Overview(NamedTuple):
+    """Who is on each GPU, and who waits."""
+
+    views: list[GpuUsage]
+    waiters: list[Waiter]
+
+
+class GpuReserver:
+    """Reserve GPUs, or publish that a job is waiting for them. It has one such request at most."""
+
+    def __init__(self, gpus: tuple[Gpu, ...]) -> None:
+        self.use(gpus)
+        self.waiter: Waiter | None = None
+        self.published: Published | None = None
+
+    def use(self, gpus: tuple[Gpu, ...]) -> None:
+        self.gpus, self.folder = gpus, SharedFolder(gpus)
+
+    def look(self, settings: Settings, *, unclaimed_only: bool = False) -> Overview:
+        claims, waiters = self.folder.read()
+        waiters = [w for w in waiters if not (self.waiter and w.tag == self.waiter.tag)]
+        unasked = {gpu for claim in claims for gpu in claim.gpus if unclaimed_only}
+        views = [
+            GpuUsage(g) if g.index in unasked else observe(g, settings.idle_gpu_mem)
+            for g in self.gpus
+        ]
+        return Overview(with_claims(views, claims), waiters)
+
+    def decide(
+        self, need: GpuNeed, overview: Overview, own_ahead: Sequence[Waiter] = ()
+    ) -> Verdict:
+        """Choose GPUs that are not kept for earlier waiters.
+
+        `own_ahead` are our own earlier ones.
+        """
+        ahead = admission.in_turn(overview.waiters)
+        if self.waiter and not own_ahead:
+            ahead = admission.in_turn([*ahead, self.waiter])
+            ahead = ahead[: ahead.index(self.waiter)]
+        kept = admission.keep_for([*ahead, *own_ahead], overview.views)
+        return admission.decide(
+            need, overview.views, kept, os.getuid(), lambda: driver.current().links(self.gpus)
+        )
+
+    def take(
+        self, need: GpuNeed, verdict: Verdict, overview: Overview, machine: Machine, claim: Claim
+    ) -> Grant | None:
+        """Publish `claim` on the verdict's GPUs. None if someone else got there too."""
+        grant = offer(need, verdict, overview, machine)
+        cpus = sysfs.cpus_of(core for share in grant.shares for core in share)
+        claim = claim._replace(
+            gpus=grant.gpus,
+            since=time.time(),
+            booking=need.booking,
+            cpus=tuple(sorted(cpus)) if need.booking.packs else (),
+        )
+        published = self.folder.publish(claim)
+        # Look again after publishing: of two racers, the later one always sees the other.
+        others = [other for other in self.folder.read()[0] if other.tag != claim.tag]
+        now = with_claims(overview.views, others)
+        for gpu in grant.gpus:
+            before = {other.tag for other in overview.views[gpu].claims}
+            raced = any(other.tag not in before for other in now[gpu].claims)
+            if raced and not (need.force and need.named):
+                published.withdraw()
+                time.sleep(os.urandom(1)[0] / 255 * 0.01)  # Both may have withdrawn.
+                return None
+        return grant._replace(published=published)
+
+    def wait(self, need: GpuNeed, job: int, name: str, reason: str, overview: Overview) -> None:
+        """Publish that `job` is waiting, or say so again."""
+        now = time.time()
+        waiter = self.waiter if self.waiter and self.waiter.job == job else None
+        waiter = waiter or Waiter((), job=job, name=name, since=now, tag=paths.token())
+        mine = (w for w in overview.waiters if w.uid == os.getuid())
+        behind = any((w.since, w.tag) < (waiter.since, waiter.tag) for w in mine)
+        waiter = waiter._replace(
+            gpus=need.among,
+            count=need.count,
+            reason=reason,
+            turn=waiter.turn or (0 if behind else now),
+            uid=os.getuid(),
+        )
+        if self.published and waiter == self.waiter:
+            self.published.refresh()
+            return
+        same_file = self.waiter is not None and self.waiter.tag == waiter.tag
+        earlier, self.published, self.waiter = self.published, self.folder.publish(waiter), waiter
+        if earlier and same_file:
+            earlier.close()
+        elif earlier:
+            earlier.withdraw()
+
+    @property
+    def fds(self) -> tuple[int, ...]:
+        return self.published.fds if self.published else ()
+
+    def stop_waiting(self) -> None:
+        if self.published:
+            self.published.withdraw()
+        self.waiter = self.published = None
+
+
+def offer(need: GpuNeed, verdict: Verdict, overview: Overview, machine: Machine) -> Grant:
+    """What the job would get, with nothing claimed."""
+    gpus = verdict.gpus or ()
+    shares = [machine.shares[gpu] for gpu in gpus]
+    if need.booking.packs:
+        views = [overview.views[gpu] for gpu in gpus]
+        shares = [
+            packing.cores_for(share, need.booking, packing.capacity(on, need.usable), on.claims)
+            for share, on in zip(shares, views, strict=True)
+        ]
+    company = any(overview.views[gpu].claims for gpu in gpus)
+    return Grant(gpus, tuple(shares), None, verdict.reason, need.booking, company)

@@ -1,0 +1,111 @@
+"""What each GPU is doing: the claims on it, and what NVML sees."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from topology import driver
+from topology.driver import Gpu, GpuProcess, Usage
+from tpython.base import units
+from tpython.base.text import printable
+from tpython.gpus.claims import Claim
+from tpython.process import tree
+
+
+class Holder(NamedTuple):
+    """A compute process. `uid` is None if it is hidden from us; `tag` names its run, if any."""
+
+    pid: int
+    memory: int | None
+    uid: int | None
+    tag: str = ""
+
+
+class GpuUsage(NamedTuple):
+    """One GPU's memory, processes and claims."""
+
+    gpu: Gpu
+    used: int | None = None
+    holders: tuple[Holder, ...] = ()
+    claims: tuple[Claim, ...] = ()
+    known: bool = True
+    loaded: bool = False  # More than idle memory is in use.
+
+    @property
+    def state(self) -> str:
+        if self.claims:
+            return "reserved"
+        if self.holders or self.loaded:
+            return "busy"
+        return "free" if self.known else "unknown"
+
+    @property
+    def outsiders(self) -> tuple[Holder, ...]:
+        """Processes that no claim on this GPU accounts for."""
+        tags, uids = {c.tag for c in self.claims}, {c.uid for c in self.claims}
+        # In a container NVML's pids are the host's, so a hidden process may well be the claim's.
+        return tuple(
+            process
+            for process in self.holders
+            if process.tag not in tags and not (process.uid is None and uids)
+        )
+
+    @property
+    def uids(self) -> list[int]:
+        owners = [claim.uid for claim in self.claims] + [p.uid for p in self.holders]
+        return [uid for uid in dict.fromkeys(owners) if uid is not None]
+
+
+def observe(gpu: Gpu, idle_mib: int) -> GpuUsage:
+    """Ask NVML, after reading the claims: a job that ends in between is then never missed."""
+    usage = Usage() if gpu.problem else driver.current().usage(gpu.index)
+    holders = tuple(_holder(process) for process in usage.processes or ())
+    loaded = (usage.used_mib or 0) - usage.graphics_mib > idle_mib
+    return GpuUsage(gpu, usage.used_mib, holders, (), usage.processes is not None, loaded)
+
+
+def with_claims(views: Iterable[GpuUsage], claims: Sequence[Claim]) -> list[GpuUsage]:
+    return [
+        view._replace(claims=tuple(claim for claim in claims if view.gpu.index in claim.gpus))
+        for view in views
+    ]
+
+
+def _holder(process: GpuProcess) -> Holder:
+    import psutil
+
+    try:
+        uid = psutil.Process(process.pid).uids().real
+    except (psutil.Error, ValueError):
+        return Holder(process.pid, process.memory_mib, None)
+    return Holder(process.pid, process.memory_mib, uid, tree.tag_of(process.pid))
+
+
+def user_name(uid: int | None) -> str:
+    import pwd
+
+    try:
+        return "an unknown user" if uid is None else printable(pwd.getpwuid(uid).pw_name)
+    except KeyError:
+        return f"uid {uid}"
+
+
+def describe(view: GpuUsage) -> str:
+    """Why a GPU is not free, as the end of a sentence that starts with its name."""
+    if view.gpu.problem:
+        return view.gpu.problem
+    claims = sorted(view.claims, key=lambda claim: claim.uid == os.getuid())
+    outsiders = sorted(view.outsiders, key=lambda process: process.uid == os.getuid())
+    if outsiders and (
+        not claims or (claims[0].uid == os.getuid() and outsiders[0].uid != os.getuid())
+    ):
+        first = outsiders[0]
+        size = f", {units.show_size(first.memory)}" if first.memory else ""
+        return f"is in use by {user_name(first.uid)} (pid {first.pid}{size})"
+    if claims:
+        return f"is reserved by {user_name(claims[0].uid)} (job {claims[0].job}, {claims[0].name})"
+    if view.loaded:
+        return f"has {units.show_size(view.used or 0)} in use by a process that is not visible here"
+    return "cannot be checked: the driver does not list its processes"

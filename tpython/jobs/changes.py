@@ -1,0 +1,144 @@
+"""Tell this host's dispatcher what has changed, and start it if it is not there."""
+
+from __future__ import annotations
+
+import os
+import signal
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+from tpython.base import environment, locks, paths, store
+from tpython.process import tree
+
+# A dispatcher holds byte 0 of its lock file, and this one too if it can read version 2 submissions.
+READS_VERSION_2 = 1
+
+
+def folder() -> str:
+    return f"{paths.host()}/queue"
+
+
+def changes_path() -> str:
+    """Lists the jobs that have changed. It exists for as long as a dispatcher is wanted."""
+    return f"{folder()}/changes"
+
+
+def lock_path() -> str:
+    return f"{paths.host()}/dispatcher.lock"
+
+
+def reasons_path() -> str:
+    return f"{paths.host()}/reasons.json"
+
+
+def announce(job_ids: Iterable[int]) -> None:
+    """Tell the dispatcher of these jobs, and start it if need be."""
+    paths.private(folder())
+    _append(job_ids, os.O_CREAT)
+    _end_outdated_dispatcher()
+    revive()
+
+
+def expect() -> None:
+    """Make sure of a dispatcher, for jobs that wait or are about to be announced."""
+    with suppress(OSError):
+        announce([])
+
+
+def mention(job_ids: Iterable[int]) -> None:
+    """Tell the dispatcher that these jobs have changed, if one is wanted at all."""
+    with suppress(OSError):
+        _append(job_ids, 0)
+
+
+def _append(job_ids: Iterable[int], flags: int) -> None:
+    with open(
+        os.open(changes_path(), os.O_WRONLY | os.O_APPEND | flags, 0o600), "wb", buffering=0
+    ) as file:
+        file.write("".join(f"{job_id}\n" for job_id in job_ids).encode())
+
+
+def _dispatcher_pid() -> int:
+    with suppress(OSError, ValueError), open(lock_path(), "rb", buffering=0) as file:
+        return int(file.read(32))
+    return 0
+
+
+def has_dispatcher() -> bool:
+    return not tree.is_dying(_dispatcher_pid()) and locks.path_is_held(lock_path())
+
+
+def _signal_dispatcher(number: int) -> None:
+    """The pid in the lock file may be a former one's, and another process's by now."""
+    with suppress(OSError), open(f"/proc/{(pid := _dispatcher_pid())}/cmdline", "rb") as command:
+        files = (os.path.realpath(entry) for entry in os.scandir(f"/proc/{pid}/fd"))
+        if (
+            command.read().endswith(b"\0_step\0dispatch\0")
+            and os.path.realpath(lock_path()) in files
+        ):
+            os.kill(pid, number)
+
+
+def _end_outdated_dispatcher() -> None:
+    """One that an earlier release started would pass over our jobs. It holds nothing of its own."""
+    if has_dispatcher() and not locks.path_is_held(lock_path(), READS_VERSION_2):
+        _signal_dispatcher(signal.SIGKILL)
+
+
+def idle_reason() -> str:
+    """Why a job waits for which the dispatcher has given no reason."""
+    if tree.is_stopped(pid := _dispatcher_pid()):
+        return f"the dispatcher (pid {pid}) is stopped; kill it, and another takes over"
+    return "about to start"
+
+
+def revive() -> None:
+    """Start a dispatcher if one is wanted and missing, and wake one that has been stopped."""
+    if not os.path.exists(changes_path()):
+        return
+    if has_dispatcher():
+        if tree.is_stopped(_dispatcher_pid()):
+            _signal_dispatcher(signal.SIGCONT)
+        return
+    import subprocess
+
+    env, _ = environment.split_secrets(environment.of_caller())
+    for name in (environment.JOB_ID, environment.RUN_TAG):
+        env.pop(name, None)
+    with open(f"{paths.host()}/dispatcher.log", "ab") as log, _lock_to_hand_on() as lock:
+        subprocess.Popen(
+            paths.step("dispatch"),
+            env=env,
+            cwd="/",
+            stdin=subprocess.DEVNULL if lock is None else lock,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+
+
+@contextmanager
+def _lock_to_hand_on() -> Iterator[int | None]:
+    """A dispatcher that holds its lock from birth keeps others from starting one meanwhile."""
+    fd = locks.open_file(lock_path())
+    try:
+        yield fd if locks.take(fd) else None
+    finally:
+        os.close(fd)
+
+
+def handed_lock() -> int:
+    """For the dispatcher: its lock file, which may be locked for it already."""
+    fd = locks.open_file(lock_path())
+    if os.path.sameopenfile(0, fd):
+        os.dup2(0, fd, inheritable=False)
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), 0)
+    return fd
+
+
+def reasons() -> dict[str, str]:
+    """Why jobs wait, as the dispatcher last saw it, by submission."""
+    with suppress(OSError, store.UnreadableError):
+        return dict(store.read(reasons_path()).get("reasons", {}))
+    return {}

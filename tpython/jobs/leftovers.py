@@ -1,0 +1,81 @@
+"""Clear up a submission's workspaces: bring outputs back from a copy, and remove what is done."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+
+from tpython.base import paths
+from tpython.base.errors import TpythonError
+from tpython.jobs import submissions
+from tpython.jobs.records import Job
+from tpython.jobs.submissions import Submission
+from tpython.model import Workspace
+from tpython.workspace import closing
+from tpython.workspace.job_files import JobFiles
+
+Say = Callable[[str], None]
+
+
+def after_job(job: Job, submission: Submission, say: Say) -> None:
+    """Deal with what one job has left, while others of its submission may still need the code."""
+    if job.host == paths.CLUSTER or job.state == "lost":  # No keeper has passed the notes on.
+        with suppress(OSError, TpythonError):
+            if (workspace := workspace_of(job, submission)) and workspace.in_place:
+                files = JobFiles(workspace, str(job.id))
+                files.reported.update(job.changed_configs)
+                files.end(say)
+    if submission.size > 1:
+        bring_outputs_back(submission, say, job.id)
+
+
+def workspace_of(job: Job, submission: Submission) -> Workspace | None:
+    """The submission's, or the job's own if it is a point that resumed saved code."""
+    own = submission.workspace and f"{submission.workspace.folder}-{job.id}"
+    return closing.read(own) if own and os.path.isdir(own) else submission.workspace
+
+
+def bring_outputs_back(submission: Submission, say: Say, job_id: int) -> bool:
+    """Empty the submission's copy, if it has one. False if a job is running in it."""
+    workspace = submission.workspace
+    if not workspace or workspace.in_place or not os.path.isdir(workspace.folder):
+        return True
+    from tpython.workspace.copy_mode import outputs
+
+    if submission.host == paths.CLUSTER and "r" in submissions.tally(submission.token):
+        return False  # Locks do not always reach from one node to another.
+    with submissions.alone_with(submission.token, submissions.RUNNING) as alone:
+        for note in outputs.bring_back(workspace.folder, str(job_id)).notes if alone else ():
+            say(note)
+    return alone
+
+
+def close(submission: Submission, say: Say) -> list[str]:
+    """Empty and remove the workspaces of a submission that is over. Returns what came back."""
+    moved: list[str] = []
+    keep = bool(submission.workspace and submission.workspace.keep)
+    with submissions.alone_with(submission.token, submissions.IN_USE) as alone:
+        for folder in workspaces_of(submission):
+            report = closing.close(folder, str(submission.first_id), keep or not alone, say)
+            moved += report.moved
+    return moved
+
+
+def workspaces_of(submission: Submission) -> list[str]:
+    """The folders of its own, and of those of the points that resumed saved code."""
+    if not submission.workspace:
+        return []
+    parent, name = os.path.split(submission.workspace.folder)
+    beside = paths.names_in(parent) if submission.sweep else []
+    own = (other for other in beside if other.startswith(f"{name}-") and "." not in other)
+    return [f"{parent}/{other}" for other in (name, *own)]
+
+
+def kept_code_of(submission: Submission) -> list[str]:
+    """The folders that --remove_temp_dir 0 has left of jobs that ran in their project."""
+    if not (submission.workspace and submission.workspace.kept_code):
+        return []
+    parent = os.path.dirname(submission.workspace.kept_code)
+    names = (name for name in paths.names_in(parent) if name.startswith(submission.token))
+    return [f"{parent}/{name}" for name in names if name.endswith(".code")]

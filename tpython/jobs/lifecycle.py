@@ -1,0 +1,97 @@
+"""Change a job's state, and clean up when it ends.
+
+An unfinished job has a marker file. Whoever holds its lock owns the job, and alone may change the
+record. So a running job whose marker is unlocked has lost its keeper.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tpython.base import locks, paths, text
+from tpython.jobs import changes, leftovers, records, submissions
+from tpython.jobs.records import UNFINISHED, Job
+from tpython.jobs.submissions import Submission
+
+ALLOWED = {
+    "queued": {"held", "running", "failed", "killed", "skipped"},
+    "held": {"queued", "killed", "skipped"},
+    "running": {"queued", "held", "succeeded", "failed", "killed", "lost", "skipped"},
+}
+
+
+class OwnedJob:
+    """The only writer of a job's state. A job stays active until its final state is on disk."""
+
+    def __init__(self, job: Job, submission: Submission | None = None) -> None:
+        """The caller holds the job's lock."""
+        self.job, self.submission = job, submission or submissions.read_if_whole(job.submission)
+        self.say: Callable[[str], None] = lambda words: text.to_log(self.job.log, words)
+        self.say_outcome = self.say
+
+    def update(self, *, durable: bool = False, **fields: Any) -> None:
+        """Change fields other than the state. On OSError nothing has changed."""
+        records.write(job := self.job._replace(**fields), durable=durable)
+        self.job = job
+
+    def move(self, state: str, reason: str = "", **fields: Any) -> None:
+        """Change the state. On OSError nothing has changed, and it can be tried again."""
+        if state not in ALLOWED.get(self.job.state, ()):
+            raise ValueError(f"job {self.job.id} cannot go from {self.job.state} to {state}")
+        if state not in UNFINISHED:
+            fields |= {"ended": fields.get("ended") or time.time(), "pid": 0, "born": ""}
+        self.update(state=state, reason=reason, **fields)
+        if self.job.finished:
+            if self.job.started or self.job.host == paths.CLUSTER:
+                self.say_outcome(f"{self.job.outcome}.")
+            self.clean_up()
+        elif self.submission:
+            submissions.mark(self.submission, self.job.id, submissions.letter_of(state))
+
+    def clean_up(self) -> None:
+        """Do what follows a job's end. Safe to repeat after a crash."""
+        job, submission = self.job, self.submission
+        if submission:
+            letter = submissions.letter_of(job.state)
+            if job.started:
+                submissions.mark(submission, job.id, letter.lower())
+                leftovers.after_job(job, submission, self.say)
+            if submissions.mark(submission, job.id, letter):
+                if (moved := leftovers.close(submission, self.say)) and not job.request.quiet:
+                    where = moved[0] if len(moved) == 1 else f"under {os.path.commonpath(moved)}"
+                    self.say(
+                        f"brought {text.count(len(moved), 'file')} back from the copy: {where}"
+                    )
+                if submissions.delete_secrets(submission.token) and submission.context.notify:
+                    from tpython.jobs import notify
+
+                    notify.of_end(job, submission)
+        records.retire(job)
+        changes.mention([job.id])
+
+
+def lock(job_id: int, host: str = "") -> int | None:
+    """A descriptor that now holds the job's lock. None if it has an owner, or is over."""
+    try:
+        fd = os.open(records.marker(job_id, host), os.O_RDWR)
+    except FileNotFoundError:
+        return None
+    if locks.take(fd) and os.fstat(fd).st_nlink:
+        return fd
+    os.close(fd)
+    return None
+
+
+@contextmanager
+def own(job_id: int, host: str = "") -> Iterator[OwnedJob | None]:
+    """Take the job's lock. Yields None if another process has it."""
+    fd = lock(job_id, host)
+    try:
+        yield None if fd is None else OwnedJob(records.read(job_id))
+    finally:
+        if fd is not None:
+            locks.release(fd)

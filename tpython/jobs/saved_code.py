@@ -1,0 +1,107 @@
+"""Find, record and compare the code that a submission ran."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+
+from tpython.base import store
+from tpython.base.errors import TpythonError
+from tpython.jobs import records, submissions
+from tpython.jobs.submissions import Submission
+from tpython.model import Workspace
+from tpython.workspace import archive, kinds, snapshot
+
+_SHORT_DIFF = 32 << 10
+
+
+def path_of(submission: Submission) -> str:
+    """Its snapshot's folder, or its archive. That may have been pruned. Empty if it has none."""
+    if submission.workspace and submission.workspace.snapshot:
+        return f"{snapshot.folder()}/{submission.workspace.snapshot}"
+    with suppress(OSError), open(f"{submission.folder}/code") as file:
+        return archive.path_of(file.read().strip())
+    return ""
+
+
+def read(submission: Submission) -> dict[str, bytes]:
+    """The files, by their path under the root. Raises FileNotFoundError if any has been pruned."""
+    if not (submission.workspace and submission.workspace.snapshot):
+        return archive.read(path_of(submission))
+    taken, contents = snapshot.read(submission.workspace.snapshot), {}
+    for name in taken.under_root():
+        with open(taken.copy_of(name), "rb") as file:
+            contents[name] = file.read()
+    return contents
+
+
+def to_restore(
+    submission: Submission, what: str, fix: str = "Add --fresh_code to run today's code."
+) -> Workspace:
+    """The submission's workspace, as one to make again from its saved code."""
+    if not submission.workspace:
+        raise TpythonError(f"{what} ran without frozen code, so none was saved.", fix)
+    if not os.path.exists(path_of(submission)):
+        raise TpythonError(f"the code of {what} is no longer kept (see saved_code_cap).", fix)
+    return submission.workspace._replace(restored=path_of(submission))
+
+
+def differences(saved: dict[str, bytes], root: str) -> dict[str, tuple[bytes, bytes | None]]:
+    """Each saved file that is not today's: its content then, and now if it is still there."""
+    found: dict[str, tuple[bytes, bytes | None]] = {}
+    for name, then in saved.items():
+        now = None
+        with suppress(OSError), open(f"{root}/{name}", "rb") as file:
+            now = file.read()
+        if now != then:
+            found[name] = (then, now)
+    return found
+
+
+def changed_since(submission: Submission) -> list[str]:
+    """The code and configs that differ today. JSON is left out: a sweep's results would count."""
+    endings = (kinds.CODE | kinds.CONFIG) - {"json"}
+    with suppress(FileNotFoundError):
+        changed = differences(
+            read(submission), submission.workspace.root if submission.workspace else ""
+        )
+        return [name for name in changed if kinds.suffix(name) in endings]
+    return []
+
+
+def lacks_edits(submission: Submission) -> bool:
+    """Whether its diff against the commit is yet to be recorded."""
+    workspace = submission.workspace
+    edited = workspace and workspace.snapshot and workspace.commit and workspace.dirty
+    return bool(edited) and not os.path.exists(f"{submission.folder}/edits.diff")
+
+
+def record_edits(submission: Submission, *, any_size: bool = False) -> None:
+    """Raises OSError. A long diff, which every launch would repeat, waits until it is asked for."""
+    if submission.workspace and lacks_edits(submission):
+        from tpython.workspace import provenance
+
+        with snapshot.locked():
+            taken = snapshot.read(submission.workspace.snapshot)
+            patch = provenance.edits(submission.workspace, taken)
+        if any_size or len(patch) <= _SHORT_DIFF:
+            store.write_bytes(f"{submission.folder}/edits.diff", patch)
+
+
+def prune(cap_mib: int, spare: Submission | None = None) -> int:
+    """Returns how many snapshots and archives went. The code of `spare` stays."""
+    from tpython.workspace import pruning
+
+    return pruning.prune(cap_mib, lambda: _needed(spare))
+
+
+def _needed(spare: Submission | None) -> set[str]:
+    """The saved code of unfinished jobs."""
+    covered, needed = range(0), {path_of(spare) if spare else ""}
+    for job_id in records.all_active():
+        with suppress(FileNotFoundError, store.UnreadableError):
+            if job_id not in covered:
+                submission = submissions.read(records.read(job_id).submission)
+                needed.add(path_of(submission))
+                covered = submission.ids
+    return needed - {""}

@@ -1,0 +1,87 @@
+"""What is remembered of a sweep between its runs: how it was given, and each point's latest job."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+from tpython.base import locks, paths, store
+from tpython.base.errors import usage
+from tpython.config.settings import project_root
+
+PRUNED = 0  # Stands for the id of a job that succeeded, and whose record `clean` has removed.
+
+
+class SweepRecord(NamedTuple):
+    """One sweep. `runs` and `points` have an entry for each set of extra arguments."""
+
+    name: str
+    root: str
+    runs: dict[str, dict[str, Any]]
+    points: dict[str, dict[str, int]]
+    current: tuple[int, ...] = ()  # The jobs of the points that the latest run chose.
+
+
+def variant(extra: Sequence[str]) -> str:
+    return _digest(*extra) if extra else ""
+
+
+def _digest(*words: str) -> str:
+    return hashlib.sha256(os.fsencode("\0".join(words))).hexdigest()[:16]
+
+
+def _folder() -> str:
+    return f"{paths.home()}/sweeps"
+
+
+def _path(name: str, root: str) -> str:
+    return f"{_folder()}/{_digest(root, name)}.json"
+
+
+def _read(path: str) -> SweepRecord:
+    data = store.read(path)
+    with store.understanding(path):
+        return store.unpack(SweepRecord, data)
+
+
+def read(name: str, root: str) -> SweepRecord:
+    try:
+        return _read(_path(name, root))
+    except FileNotFoundError:
+        return SweepRecord(name, root, {}, {})
+
+
+def write(record: SweepRecord) -> None:
+    store.write(_path(record.name, record.root), store.pack(record), durable=True)
+
+
+@contextmanager
+def editing(name: str, root: str) -> Iterator[SweepRecord]:
+    paths.private(_folder())
+    with locks.holding(f"{_path(name, root)}.lock"):
+        yield read(name, root)
+
+
+def every() -> list[SweepRecord]:
+    found = []
+    for name in sorted(paths.names_in(_folder())):
+        if name.endswith(".json"):
+            with suppress(store.UnreadableError):
+                found.append(_read(f"{_folder()}/{name}"))
+    return found
+
+
+def find(name: str) -> SweepRecord | None:
+    """This project's sweep of that name, or else the only one."""
+    with suppress(FileNotFoundError):
+        return _read(_path(name, project_root(os.getcwd())))
+    found = [record for record in every() if record.name == name]
+    if len(found) > 1:
+        where = ", ".join(record.root for record in found)
+        raise usage(
+            f"there are sweeps named {name} in {where}.", "Run this from one of those projects."
+        )
+    return found[0] if found else None

@@ -1,0 +1,136 @@
+"""Look at a job's program before it runs: is it there, and what does it declare?"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from functools import cache
+
+from tpython.base.errors import NOT_FOUND, TpythonError, did_you_mean, usage
+from tpython.command import declared, interpreter
+from tpython.command.declared import Declared
+from tpython.model import Context, JobSpec, Program, Request
+
+
+def _examine(request: Request, context: Context, *, saved: bool = False) -> Program:
+    """If the code is `saved`, the script may be gone from the project by now."""
+    if request.kind == "each":
+        interpreter.locate(request.shell or "bash", context.env, context.cwd)
+    python = interpreter.find_python(context.env, context.cwd)
+    if not python and (request.is_python or request.ddp) and not request.prints_only:
+        raise TpythonError(
+            "neither python nor python3 is on PATH.", "Activate an environment.", NOT_FOUND
+        )
+    program = Program(python or "python")
+    if request.kind == "exec":
+        path = interpreter.locate(request.target, context.env, context.cwd)
+        return program._replace(script=os.path.realpath(path) if "/" in request.target else "")
+    if request.kind not in ("script", "module"):
+        return program
+    path = os.path.join(context.cwd, request.target)
+    gone = saved and request.kind == "script" and not os.path.exists(path)
+    script = os.path.realpath(path) if gone else _script(request, context.cwd)
+    special = os.path.basename(script) in context.settings.meta_scripts
+    found = _declared(script, context.cwd, special) if script else Declared()
+    _refuse_ambiguous_gpus(request, found)
+    probes = bool(found.write_metas) and request.query_metas
+    forwards = request.gpus_at is not None or found.gpus == "list"
+    forwards |= probes and found.gpus != "integer"
+    return program._replace(
+        script=script,
+        probes=probes,
+        forwards_gpus=request.strip_gpus is None
+        and (forwards if request.forward_gpus is None else request.forward_gpus),
+        adds_wandb=special
+        and request.try_add_wandb
+        and found.wandb in ("value", "list")
+        and "WANDB_MODE" not in context.env,
+    )
+
+
+def _script(request: Request, cwd: str) -> str:
+    """The real path of the script, or of a module's source if it lies here."""
+    if request.kind == "module":
+        base = os.path.join(cwd, *request.target.split("."))
+        files = (f"{base}.py", f"{base}/__main__.py")
+        return next((os.path.realpath(path) for path in files if os.path.isfile(path)), "")
+    path = os.path.join(cwd, request.target)
+    if os.path.isdir(path) and os.path.isfile(f"{path}/__main__.py"):
+        return os.path.realpath(f"{path}/__main__.py")
+    if (
+        os.path.isfile(path)
+        and os.access(path, os.R_OK)
+        and not path.startswith(("/dev/", "/proc/"))
+    ):
+        return os.path.realpath(path)
+    if request.target == "-" or (os.access(path, os.R_OK) and not os.path.isdir(path)):
+        return ""  # A pipe, which can be read only once.
+    if request.basic:
+        return ""  # The line may be meant for another directory.
+    if os.path.exists(path):
+        raise usage(
+            f"{request.target} is not a script that can be read.",
+            "Check the path and its permissions.",
+        )
+    folder = os.path.dirname(request.target)
+    beside = (
+        os.listdir(os.path.dirname(path)) if os.access(os.path.dirname(path) + "/", os.R_OK) else []
+    )
+    guess = did_you_mean(request.target, (os.path.join(folder, name) for name in beside))
+    raise usage(
+        f"there is no script {request.target} in {cwd}.",
+        f"{guess}For other programs, use `tpython exec`.",
+    )
+
+
+@cache
+def _declared(script: str, cwd: str, whole_project: bool) -> Declared:
+    def sources() -> Iterator[str]:
+        yield script
+        if whole_project:
+            from tpython.workspace import choose, freeze
+
+            root, wide = freeze.find_root(cwd, script)
+            files = choose.choose(root, choose.Rules(only_packages=wide)).files
+            yield from (f"{root}/{name}" for name in sorted(files) if name.endswith(".py"))
+
+    return declared.scan(sources())
+
+
+def _refuse_ambiguous_gpus(request: Request, found: Declared) -> None:
+    if request.gpus_at is None or found.gpus != "integer" or request.forward_gpus is not None:
+        return
+    typed, script = " ".join(request.gpus or ()), request.target
+    count = typed if typed.isdigit() else str(len(request.gpus or ()))
+    raise usage(
+        f"{script} takes --gpus as one number, so `--gpus {typed}` may mean a count or which GPUs.",
+        f"For a count:    tpython --ngpus {count} {script} --gpus {count}\n"
+        f"For which GPUs: tpython --gpus {typed} {script}",
+    )
+
+
+def check(spec: JobSpec) -> Callable[[], Program]:
+    """Examine the program, and ask its Python about torch. The returned function waits for that."""
+    request, context = spec.request, spec.context
+    program = _examine(request, context, saved=bool(spec.saved))
+    if (
+        not request.ddp
+        or request.launcher == "direct"
+        or not interpreter.find_python(context.env, context.cwd)
+    ):
+        return lambda: program
+    version = interpreter.ask_torch(program.python, context.env, context.cwd)
+
+    def answer() -> Program:
+        if not (found := version()) and not request.prints_only:
+            where = interpreter.locate(program.python, context.env, context.cwd)
+            raise TpythonError(
+                f"torchrun needs torch, which {where} does not have.",
+                "Activate the job's environment, or add --launcher direct.",
+            )
+        old = bool(found and found < (1, 9))
+        if old and request.nodes > 1:
+            raise TpythonError("several nodes need torch 1.9 or later.", "Upgrade torch.")
+        return program._replace(old_torch=old, early_torchrun=bool(found and found < (2, 4)))
+
+    return answer

@@ -1,0 +1,271 @@
+"""The values that pass between the layers. The stored names are these fields, so they stay."""
+
+# Annotations are not postponed here: NamedTuple would compile each one, on every launch.
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+Env = dict[str, str]
+Kind = Literal["script", "module", "prompt", "exec", "each"]
+PRIORITIES = ("low", "standard", "high", "urgent")
+
+
+class Request(NamedTuple):
+    """What the user asked for. Each launch flag is a field of the same name."""
+
+    kind: Kind = "prompt"
+    target: str = ""  # The script, module or program. With `each`, the commands are `args`.
+    args: tuple[str, ...] = ()
+    python_flags: tuple[str, ...] = ()
+    # Where tpython's own --gpus stood among the script's arguments, if it did.
+    gpus_at: int | None = None
+
+    gpus: tuple[str, ...] | None = None
+    strip_gpus: tuple[str, ...] | None = None
+    ngpus: int | None = None
+    gpu_type: str = ""
+    forward_gpus: bool | None = None
+    force: bool = False
+    ddp: int = 0
+    launcher: str = "torchrun"
+    cpu_range: str = "parse_gpus"
+
+    new_dir: bool = True
+    remove_temp_dir: bool = True
+    cwd: str = "project"
+    fresh_code: bool = False
+    workdir: str = ""
+    conda_env: str = ""
+    shell: str = ""
+    query_metas: bool = True
+    try_add_wandb: bool = True
+
+    name: str = ""
+    quiet: bool = False
+    log_file: str = ""
+    taskset_scripts_dir: str = ""
+    basic: bool = False
+    taskset_debug: bool = False
+    notify: tuple[str, ...] = ()
+
+    wait: bool = False
+    queue: bool = False
+    priority: str = ""
+    hold: bool = False
+    after: tuple[str, ...] = ()
+    gpu_mem: int | Literal["auto"] | None = None
+    per_gpu: int = 0
+    retries: int = 0
+    kill_after: float = 0
+    grace: float = 30
+
+    allow_on_slurm: bool = False
+    slurm: bool = False
+    time: float = 0
+    nodes: int = 0
+    partition: str = ""
+    account: str = ""
+    qos: str = ""
+    constraint: str = ""
+    nodelist: str = ""
+    exclude: str = ""
+    comment: str = ""
+    cpus: int = 0
+    mem: int | None = None
+    requeue: int = 0
+    sbatch: tuple[str, ...] = ()
+
+    @property
+    def gpu_words(self) -> tuple[str, ...] | None:
+        """The GPUs as they were typed, if any were."""
+        return self.gpus if self.strip_gpus is None else self.strip_gpus
+
+    @property
+    def is_python(self) -> bool:
+        return self.kind in ("script", "module", "prompt")
+
+    @property
+    def prints_only(self) -> bool:
+        return self.basic or self.taskset_debug
+
+    @property
+    def shape(self) -> "Request":
+        """The request, less what differs between a sweep's points."""
+        return self._replace(args=(), name="", log_file="")
+
+    @property
+    def label(self) -> str:
+        """The job's name. Other users see it, so by default it holds no argument."""
+        return (
+            self.name
+            or self.target.rstrip("/").rpartition("/")[2]
+            or ("shell" if self.kind == "each" else "python")
+        )
+
+
+class Program(NamedTuple):
+    python: str = "python"
+    script: str = ""  # The script's real path, if there is a script.
+    old_torch: bool = False  # Before 1.9, which has no torchrun.
+    early_torchrun: bool = False  # Before 2.4, whose defaults differ.
+    forwards_gpus: bool = False
+    adds_wandb: bool = False
+    # Whether it is yet to be asked for its metadata, and what it answered.
+    probes: bool = False
+    experiment: str = ""
+    included: tuple[tuple[str, tuple[str, ...]], ...] = ()
+
+
+class Settings(NamedTuple):
+    """Sizes are in MiB and times in seconds."""
+
+    meta_scripts: tuple[str, ...] = (
+        "TrainSSL2.py",
+        "TrainNorMAE.py",
+        "EvalLinear.py",
+        "EvalFinetune.py",
+    )
+    gpu_order: tuple[int, ...] | None = None
+    idle_gpu_mem: int = 256
+    usable_gpu_mem: int | None = None
+    settle_time: float = 60
+    probe_time: float = 60
+    saved_code_cap: int = 1024
+    workspace_copy: tuple[str, ...] = ()
+    workspace_link: tuple[str, ...] = ()
+    workspace_dir: str = ""
+    cpu_map: tuple[str, ...] | None = None  # This host's table: CPUs for each GPU.
+    cpu_map_file: str = ""
+
+
+class Partition(NamedTuple):
+    """A partition's rules. Memory is in MiB."""
+
+    min_gpus: int = 0
+    cpus: int = 0
+    cpus_per_gpu: int = 0
+    mem: int = 0
+    mem_per_gpu: int = 0
+    allow_nodelist: bool = True
+
+
+class Policy(NamedTuple):
+    """A site's rules for SLURM jobs."""
+
+    defaults: dict[str, Any]
+    cpu_partition: str
+    priority: dict[str, str]
+    constraints: dict[str, str]
+    partitions: dict[str, Partition]
+
+
+class Context(NamedTuple):
+    """The submitter's surroundings. `env` and `notify` hold secrets, which are stored apart."""
+
+    cwd: str
+    env: Env
+    settings: Settings
+    umask: int = 0o022
+    allowed_cpus: str = ""
+    open_files: int = 0
+    notify: tuple[str, ...] = ()
+    policy: Policy | None = None  # Never stored.
+
+
+class Workspace(NamedTuple):
+    """If `in_place`, the jobs run in the project, and `folder` holds only the hook and its index.
+
+    Otherwise it holds a whole copy, in which `/a/b` is `FOLDER/fs/a/b`. So paths that climb out of
+    the root still work.
+    """
+
+    folder: str
+    root: str
+    commit: str = ""
+    dirty: bool = False
+    restored: str = ""  # Where the code came from, if it is not today's.
+    keep: bool = False  # The copy stays when its jobs are over.
+    snapshot: str = ""  # Its name. Version 1 had an archive instead.
+    in_place: bool = False
+    kept_code: str = ""  # The folder that --remove_temp_dir 0 leaves of a job that ran in place.
+    shims: str = ""  # The folder with the `python` that puts the hook back.
+
+    @property
+    def hook(self) -> str:
+        return f"{self.folder}/tpython-hook"
+
+    @property
+    def code(self) -> str:
+        """The folder for the whole code. For a job in place it exists only if it is asked for."""
+        if self.in_place:
+            return self.kept_code or f"{self.folder}/code"
+        return self.copy_of(self.root)
+
+    def copy_of(self, path: str) -> str:
+        return f"{self.folder}/fs{path}".rstrip("/")
+
+    def path_of(self, name: str) -> str:
+        """The real path of a name under the root, which may be `/`."""
+        return f"{self.root.rstrip('/')}/{name}" if name else self.root
+
+    def named_copy_of(self, path: str) -> str:
+        """Where a copy has a config that the arguments name, if it is not part of the code."""
+        return f"{self.folder}/named{path}"
+
+
+class JobSpec(NamedTuple):
+    """A job to submit. A launch, a rerun, a reservation and a sweep's point all become this."""
+
+    request: Request
+    program: Program
+    context: Context
+    after: tuple[int, ...] = ()
+    saved: Workspace | None = None  # An earlier run's, whose code replaces today's.
+    point: str = ""
+
+
+class Code(NamedTuple):
+    """Where the job finds its code. By default it is the project's own, as it was typed."""
+
+    cwd: str
+    script: str = ""
+    hook: str = ""
+    commit: str = ""
+    configs: Mapping[int, str] = {}
+    env: Mapping[str, str] = {}  # What else the hook needs.
+    runner: tuple[str, ...] = ()  # Stands before a program that the hook cannot enter.
+    shell_lines: tuple[str, ...] = ()  # The commands of `each`, with the runner before scripts.
+    rank_script: str = ""  # A copy of rank.sh, for a node that may lack tpython.
+
+
+class CpuShare(NamedTuple):
+    """Some CPUs, and the number of physical cores that they stand for."""
+
+    cpus: frozenset[int]
+    cores: int
+
+
+class Placement(NamedTuple):
+    """GPUs in the order of the ranks, and the CPUs of the job and of each rank."""
+
+    gpus: tuple[int, ...] = ()
+    share: CpuShare | None = None
+    rank_shares: tuple[CpuShare, ...] = ()
+    pinned: bool = True
+    # How many GPUs someone else (SLURM) chose. The variables that name them then stay.
+    granted: int | None = None
+    devices: Mapping[str, str] = {}  # The variables that show the job its GPUs.
+    on_node: bool = False  # Each rank learns its CPUs only when SLURM has started it.
+
+    @property
+    def gpu_count(self) -> int:
+        return len(self.gpus) if self.granted is None else self.granted
+
+
+class Plan(NamedTuple):
+    argv: tuple[str, ...]
+    env: dict[str, str]  # Changes to the caller's environment.
+    cwd: str
+    # Whether `argv` starts an agent, whose children each wrap one rank.
+    ranked: bool = False
+    # Each way in which the script's arguments differ from what was typed.
+    changes: tuple[str, ...] = ()

@@ -1,1 +1,0 @@
-"""Share GPUs between users: claims, picking, packing and taking turns."""

@@ -1,1 +1,0 @@
-"""Send the same launch to a SLURM cluster."""

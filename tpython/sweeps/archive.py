@@ -1,0 +1,80 @@
+"""`sweep --archive`: a sweep's specification, code, logs and results in one file to pass on."""
+
+from __future__ import annotations
+
+import csv
+import io
+import os
+import tarfile
+import time
+from collections.abc import Sequence
+
+from tpython.base import store, text
+from tpython.command import shell
+from tpython.jobs import notify, saved_code, submissions
+from tpython.jobs.records import Job
+from tpython.jobs.sweep_records import SweepRecord
+from tpython.workspace import provenance
+from tpython.workspace.restore import VERSION_HEADER
+
+
+def write(record: SweepRecord, kind: str, jobs: Sequence[Job]) -> str:
+    """Returns the new file's path. It holds no environment, and nothing that git ignores."""
+    stem = f"{record.name.replace('/', '_')}-{time.strftime('%Y%m%d-%H%M%S')}"
+    path, run = f"{stem}.tar.gz", record.runs[kind]
+    with tarfile.open(path, "x:gz", pax_headers={VERSION_HEADER: str(store.VERSION)}) as bundle:
+
+        def add(name: str, content: bytes) -> None:
+            member = tarfile.TarInfo(f"{stem}/{name}")
+            member.size, member.mtime = len(content), int(time.time())
+            bundle.addfile(member, io.BytesIO(content))
+
+        add(os.path.basename(run["file"]), run["text"].encode())
+        add("results.csv", _results(jobs))
+        for name, content in _code(run["submission"]).items():
+            add(f"code/{name}", content)
+        for job in jobs:
+            if os.path.isfile(job.log):
+                with open(job.log, "rb") as log:
+                    bundle.addfile(
+                        bundle.gettarinfo(arcname=f"{stem}/logs/{job.point}.txt", fileobj=log), log
+                    )
+    return path
+
+
+def _code(token: str) -> dict[str, bytes]:
+    submission = submissions.read(token)
+    workspace = submission.workspace
+    try:
+        code = saved_code.read(submission)
+    except FileNotFoundError:
+        return {}
+    shown = set(code) - provenance.ignored(workspace.root, code) if workspace else set()
+    if code and not shown:
+        text.say("the archive holds no code: git ignores all of it, or cannot say what it ignores.")
+    for name in shown:
+        if name.endswith(".toml"):  # Another sweep's file, perhaps.
+            code[name] = os.fsencode(notify.without_urls(os.fsdecode(code[name])))
+    return {name: code[name] for name in sorted(shown)}
+
+
+def _results(jobs: Sequence[Job]) -> bytes:
+    table = io.StringIO()
+    writer = csv.writer(table)
+    writer.writerow(
+        ["point", "job", "state", "exit_code", "seconds", "peak_gpu_mem_mib", "arguments"]
+    )
+    for job in jobs:
+        seconds = round(job.ended - job.started, 1) if job.started and job.ended else ""
+        words = shell.join(filter(None, [job.request.target])), shell.join(job.request.args)
+        row = (
+            job.point,
+            job.id,
+            job.state,
+            job.exit_code,
+            seconds,
+            job.peak_gpu_mem,
+            " ".join(words).strip(),
+        )
+        writer.writerow(map(text.csv_cell, row))
+    return table.getvalue().encode()

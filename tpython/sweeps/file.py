@@ -1,0 +1,216 @@
+"""Read a sweep file, and make a command of each of its points. No I/O happens here."""
+
+from __future__ import annotations
+
+import io
+import re
+import shlex
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import islice
+from typing import NamedTuple
+
+from tpython.base.errors import TpythonError, did_you_mean, usage
+from tpython.command import shell, split
+from tpython.config import flags
+from tpython.config.files import Table, parse_toml
+from tpython.config.flags import Options
+from tpython.sweeps import grid
+from tpython.sweeps.grid import Choice, Float, Values
+
+_KEYS = ("command", "completed_flag", "arg_style", "launch", "grid", "exclude", "include")
+_PLACEHOLDER = r"(?<!\$)\{([^{}\s]+)\}"
+_HYDRA_FOLDERS = (
+    "unless your config says otherwise, Hydra names a run's folder by the second, so points that "
+    "start together overwrite each other's outputs.\n"
+    'To keep them apart, add "hydra.run.dir=outputs/{name}" to the command.'
+)
+
+
+class Point(NamedTuple):
+    name: str
+    options: Callable[[], Options]  # What its command sets of a Request.
+
+
+class Sweep(NamedTuple):
+    name: str
+    points: Callable[[], Iterator[Point]]  # Made anew each time, since there may be 100,000.
+    launch: Options
+    completed_flag: str = ""
+    advice: str = ""  # For when its points run side by side.
+
+
+def read(text: str, path: str, choice: Choice) -> Sweep:
+    stem, dot, ending = path.rpartition("/")[2].rpartition(".")
+    stem = stem if dot and stem else ending
+    is_toml = ending.lower() == "toml" or re.search(r"(?m)^command\s*=\s*[\[\"']", text)
+    sweep = (
+        _from_toml(text, path, stem, choice) if is_toml else _from_lines(text, path, stem, choice)
+    )
+    if not any(sweep.points()):
+        fix = "Check --only against --list." if choice.only else "Add a command, or exclude less."
+        raise usage(f"{path} gives no points.", fix)
+    return sweep
+
+
+def _from_lines(text: str, path: str, stem: str, choice: Choice) -> Sweep:
+    if choice.collection or choice.sets or choice.only:
+        raise usage(
+            f"{path} is a list of commands, with no grid.",
+            "Leave out --collection, --set and --only.",
+        )
+    found = re.finditer(r"(?m)^[^\S\n]*[^\s#]", text)
+    grid.refuse_huge(sum(1 for _ in islice(found, grid.MOST_POINTS + 1)), path)
+    lines = enumerate(map(str.strip, io.StringIO(text, "\n")), 1)
+    seen: Counter[str] = Counter()
+    points = {}
+    for at, line in ((at, line) for at, line in lines if line and not line.startswith("#")):
+        # What is left without the quoted parts shows an open quote, a comment or a continuation.
+        bare = re.sub(
+            r"""\\.|\$'(?:\\.|[^'])*'|'[^']*'|"(?:\\.|[^"\\])*"|(?<=\s)(#).*""", r"_\1", line
+        )
+        if re.search(r"""['"\\]""", bare):
+            raise usage(
+                f"{path}, line {at}: a quote or a backslash is left open.",
+                "Give one whole command on each line.",
+            )
+        if choice.extra and bare.endswith(" _#"):
+            raise usage(
+                f"{path}, line {at}: its comment would hide the extra arguments.",
+                "Move it to a line of its own.",
+            )
+        seen[line] += 1
+        points[f"line-{grid.digest([line, seen[line]])}"] = (
+            f"{line} {shell.join(choice.extra)}".rstrip(" ")
+        )
+
+    def made() -> Iterator[Point]:
+        for name, command in points.items():
+            yield Point(name, {"kind": "each", "args": (command,)}.copy)
+
+    return Sweep(stem, made, {})
+
+
+def _from_toml(text: str, path: str, stem: str, choice: Choice) -> Sweep:
+    table = _chosen(Table(path, parse_toml(text, path, Float)), choice.collection)
+    style = table.get("arg_style", str, "flags")
+    if style not in ("flags", "hydra"):
+        raise table.wrong("arg_style", '"flags" or "hydra"')
+    command = _command(table)
+    keys, every = grid.expand(table, choice)
+    _check_placeholders(table, command, keys)
+    for key, _ in choice.only:
+        if key not in keys:
+            raise usage(
+                f"--only names {key}, which is no key of {path}.",
+                did_you_mean(key, keys, 0).strip(),
+            )
+    template = _Template(table, command, keys, style, choice.extra)
+
+    def points() -> Iterator[Point]:
+        seen = set()
+        for values in every():
+            name = grid.name_of(values, choice.collection)
+            if name not in seen and grid.is_wanted(values, choice.only):
+                seen.add(name)
+                yield Point(name, partial(_options, template, values, name))
+
+    name = table.convert("name", flags.line) if table.get("name", str, "") else stem
+    launch = _launch(table.table("launch"))
+    apart = re.search(r"\{name\}|hydra\.run\.dir", " ".join([*command, *keys, *choice.extra]))
+    advice = _HYDRA_FOLDERS if style == "hydra" and not apart else ""
+    return Sweep(name, points, launch, table.get("completed_flag", str, ""), advice)
+
+
+def _launch(table: Table) -> Options:
+    """A stored file's notification URLs have been emptied, and count as not given."""
+    urls = table.data.get("notify")
+    emptied = urls == "" or (isinstance(urls, list) and urls and not any(urls))
+    data = {key: value for key, value in table.data.items() if not (emptied and key == "notify")}
+    return flags.from_table(Table(table.path, data, table.prefix))
+
+
+def _chosen(table: Table, collection: str) -> Table:
+    table.allow(("name", "collections", *_KEYS))
+    collections = table.table("collections")
+    for name in collections.data:
+        collections.table(name).allow(_KEYS)
+    if not collection:
+        return table
+    if collection not in collections.data:
+        known = ", ".join(collections.data) or "none"
+        raise usage(f"{table.path} has no collection {collection}.", f"It has: {known}.")
+    over = collections.table(collection)
+    merged = {key: {**table.table(key).data, **over.table(key).data} for key in ("grid", "launch")}
+    return Table(table.path, {**table.data, **over.data, **merged})
+
+
+def _command(table: Table) -> list[str]:
+    if (given := table.data.get("command")) is None:
+        raise usage(f"{table.path} has no command.", 'Add one, as in command = ["train.py"].')
+    try:
+        words = shlex.split(given) if isinstance(given, str) else given
+    except ValueError as error:
+        raise table.wrong("command", f"a whole shell command ({str(error).lower()})") from None
+    if not words or not isinstance(words, list) or any(isinstance(w, (list, dict)) for w in words):
+        raise table.wrong(
+            "command", 'what would follow `tpython`, as in ["train.py", "--epochs", "3"]'
+        )
+    return [grid.word_of(table, "command", word) for word in words]
+
+
+def _check_placeholders(table: Table, command: Sequence[str], keys: set[str]) -> None:
+    """Other braces are text, such as JSON. A near miss is more likely a typo."""
+    for word in command:
+        for key in set(re.findall(_PLACEHOLDER, word)) - keys - {"name"}:
+            if key.isidentifier() and (guess := did_you_mean(key, [*keys, "name"], 0.7)):
+                raise usage(
+                    f"{table.path}: the command has {{{key}}}, which is no key of the grid.",
+                    guess.strip(),
+                )
+
+
+class _Template(NamedTuple):
+    table: Table
+    command: Sequence[str]
+    keys: set[str]
+    style: str
+    extra: Sequence[str]
+
+
+def _options(template: _Template, values: Values, name: str) -> Options:
+    table, command, keys, style, extra = template
+    known, used = values | {"name": name}, set()
+
+    def text_of(found: re.Match[str]) -> str:
+        used.add(found[1])
+        if found[1] in keys and found[1] not in known:
+            raise usage(
+                f"{table.path}: an included point has no {found[1]}, which the command needs.",
+                "Give it one.",
+            )
+        value = known.get(found[1], found[0])
+        return value if isinstance(value, str) else ",".join(value)
+
+    words: list[str] = []
+    for word in command:
+        whole = known.get(word[1:-1]) if word[:1] + word[-1:] == "{}" else None
+        filled = re.sub(_PLACEHOLDER, text_of, word) if "{" in word else word
+        for one in whole if isinstance(whole, tuple) else [filled]:
+            # A value is never one of tpython's flags. The NUL hides it while the line is split.
+            words.append(f"\0{one}" if one != word and one in split.AFTER_SCRIPT else one)
+    try:
+        options = split.split_exec(words[1:]) if words[0] == "exec" else split.split_launch(words)
+    except TpythonError as error:
+        raise usage(f"{table.path}: in the command, {error.cause}", error.fix) from None
+    appended: list[str] = []
+    for key, value in values.items():
+        if key not in used and style == "hydra":
+            appended.append(
+                f"{key}={value if isinstance(value, str) else '[' + ','.join(value) + ']'}"
+            )
+        elif key not in used:
+            appended += [f"--{key}", *([value] if isinstance(value, str) else value)]
+    args = [*(arg.removeprefix("\0") for arg in options["args"]), *map(str, appended), *extra]
+    return options | {"args": tuple(args)}

@@ -1,0 +1,160 @@
+"""Expand a sweep's grid into the values of its points, and name them."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import product
+from typing import Any, NamedTuple
+
+from tpython.base.errors import did_you_mean, usage
+from tpython.config.files import Table
+
+MOST_POINTS = 100_000
+
+
+class Float(str):
+    """A TOML float, as it was typed."""
+
+
+# One argument, or several for a list.
+Value = str | tuple[str, ...]
+Values = dict[str, Value]
+
+
+class Choice(NamedTuple):
+    """What the command line says about a sweep file."""
+
+    collection: str = ""
+    sets: tuple[tuple[str, str], ...] = ()
+    only: tuple[tuple[str, str], ...] = ()
+    extra: tuple[str, ...] = ()
+
+
+def word_of(table: Table, key: str, value: Any) -> str:
+    if isinstance(value, (dict, list)) or "\0" in str(value):
+        raise table.wrong(key, "text, numbers, true or false")
+    if isinstance(value, bool):
+        return str(value).lower()
+    return value if isinstance(value, Float) else str(value)
+
+
+def _value(table: Table, key: str, value: Any) -> Value:
+    if isinstance(value, list):
+        return tuple(word_of(table, key, item) for item in value)
+    return word_of(table, key, value)
+
+
+def _leaves(table: Table, prefix: str = "") -> Iterator[tuple[Table, str, str]]:
+    """`optim.lr = ...` is a nested table to TOML, and one key to us."""
+    for key, value in table.data.items():
+        if isinstance(value, dict):
+            yield from _leaves(table.table(key), f"{prefix}{key}.")
+        elif prefix + key == "name":
+            raise usage(
+                f"{table.path}: {table.prefix}name clashes with {{name}}.",
+                'Put "--name", "{other_key}" in the command.',
+            )
+        else:
+            yield table, key, prefix + key
+
+
+def _axes(table: Table) -> dict[str, list[Value]]:
+    axes = {}
+    for owner, key, name in _leaves(table):
+        given = owner.data[key]
+        if given == []:
+            raise owner.wrong(key, "one value or more")
+        axes[name] = [
+            _value(owner, key, item) for item in (given if isinstance(given, list) else [given])
+        ]
+    return axes
+
+
+def expand(table: Table, choice: Choice) -> tuple[set[str], Callable[[], Iterator[Values]]]:
+    """The keys, and a function that goes through the points' values."""
+    axes = _axes(table.table("grid"))
+    includes = [
+        {n: _value(t, k, t.data[k]) for t, k, n in _leaves(entry)}
+        for entry in table.tables("include")
+    ]
+    if not all(includes):
+        raise usage(f"{table.path} has an empty [[include]].", "Give it values, or remove it.")
+    forced: dict[str, list[Value]] = {}
+    for key, typed in choice.sets:
+        # The file's spelling of the same number keeps the point's name.
+        forced.setdefault(key, []).append(
+            next((v for v in axes.get(key, ()) if _same(v, typed)), typed)
+        )
+    axes |= forced
+    refuse_huge(math.prod(map(len, axes.values())) + len(includes), table.path)
+    excludes = [_axes(entry) for entry in table.tables("exclude")]
+    for key in {key for exclude in excludes for key in exclude}.difference(axes):
+        raise usage(
+            f"{table.path}: exclude.{key} is no key of the grid.",
+            did_you_mean(key, axes, 0).strip(),
+        )
+
+    def excluded(values: Values) -> bool:
+        return any(
+            rule and all(any(_same(values[key], one) for one in rule[key]) for key in rule)
+            for rule in excludes
+        )
+
+    has_grid = bool(table.table("grid").data or not includes)
+
+    def every() -> Iterator[Values]:
+        yield from (values for values in _product(axes) if has_grid and not excluded(values))
+        yield from (values | more for values in includes for more in _product(forced))
+
+    return {*axes, *(key for values in includes for key in values)}, every
+
+
+def _product(axes: Mapping[str, Sequence[Value]]) -> Iterator[Values]:
+    return (dict(zip(axes, values, strict=True)) for values in product(*axes.values()))
+
+
+def refuse_huge(count: int, path: str) -> None:
+    if count > MOST_POINTS:
+        raise usage(
+            f"{path} has more points than the limit of {MOST_POINTS:,}.",
+            "Split it into several sweeps.",
+        )
+
+
+def _same(one: Value, other: Value) -> bool:
+    if isinstance(one, str) and isinstance(other, str) and Float in (type(one), type(other)):
+        try:
+            return float(one) == float(other)
+        except ValueError:
+            pass
+    return one == other
+
+
+def is_wanted(values: Values, only: Sequence[tuple[str, str]]) -> bool:
+    """Values given for one key are alternatives."""
+    return all(
+        any(key in values and _same(values[key], typed) for other, typed in only if other == key)
+        for key, _ in only
+    )
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:10]
+
+
+def name_of(values: Values, collection: str) -> str:
+    """A point's name, which is safe as a file's.
+
+    The digest keeps apart what the readable part does not.
+    """
+    items = sorted(values.items())
+    parts = [
+        collection,
+        *(f"{key}-{value if isinstance(value, str) else '-'.join(value)}" for key, value in items),
+    ]
+    readable = re.sub(r"[^A-Za-z0-9._-]+|\.{2,}", "-", "_".join(filter(None, parts)))
+    return f"{readable.lstrip('.-')[:80] or 'point'}_{digest([collection, items])}"

@@ -1,0 +1,170 @@
+"""Submit the points of a sweep that have not succeeded yet."""
+
+from __future__ import annotations
+
+import glob
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain
+from typing import NamedTuple
+
+from tpython.base import paths, store, text
+from tpython.base.errors import usage
+from tpython.config import flags
+from tpython.config.flags import Options
+from tpython.config.settings import project_root
+from tpython.control import actions
+from tpython.control.submit import SweepOptions, spec_of, submit
+from tpython.jobs import notify, records, saved_code, submissions, sweep_records
+from tpython.jobs.submissions import Submission
+from tpython.jobs.sweep_records import SweepRecord
+from tpython.launch import resolve
+from tpython.model import Context, JobSpec, Request, Workspace
+from tpython.sweeps.file import Point, Sweep
+
+_PER_POINT = ("args", "name", "log_file", "gpus_at")
+
+
+class Order(NamedTuple):
+    """One run of a sweep. `given` is what `--resume` needs to repeat it."""
+
+    sweep: Sweep
+    typed: Options
+    extra: tuple[str, ...]
+    given: store.Json
+    again: bool = False
+    max_parallel: int = 0
+    file_is_secret: bool = False  # It holds a notification URL, which `given` lacks.
+    saved: Workspace | None = None
+    env: dict[str, str] | None = None
+
+
+def specs(order: Order, wanted: Callable[[str], bool] = bool) -> Iterator[JobSpec]:
+    """One for each point. Points that differ only in their arguments are resolved once."""
+    resolved: dict[tuple[tuple[str, object], ...], JobSpec] = {}
+    env = order.env
+    for point in (point for point in order.sweep.points() if wanted(point.name)):
+        shared = point.options()
+        own = {name: shared.pop(name) for name in _PER_POINT if name in shared}
+        if (key := tuple(shared.items())) not in resolved:
+            typed = order.typed | {"queue": True, "wait": False}
+            if resolved:  # An earlier point has changed to --workdir.
+                typed["workdir"] = "."
+            beneath = flags.overlay(order.sweep.launch, shared)
+            request, context = resolve.resolve(typed, beneath=beneath, env=env)
+            resolved[key] = spec_of(request, _without_secret_file(order, context), order.saved)
+            env = context.env
+        spec = resolved[key]
+        yield spec._replace(request=_request_of(point, spec.request, own, order), point=point.name)
+
+
+def _without_secret_file(order: Order, context: Context) -> Context:
+    if not order.file_is_secret:
+        return context
+    linked = (*context.settings.workspace_link, glob.escape(os.path.basename(order.given["file"])))
+    return context._replace(settings=context.settings._replace(workspace_link=linked))
+
+
+def _request_of(point: Point, shared: Request, own: Options, order: Order) -> Request:
+    request = shared._replace(**own)
+    if "gpus_at" in own and any(name in order.typed for name in flags.GPU_CHOICES):
+        request = request._replace(gpus_at=request.gpus_at if request.gpus else None)
+    log_file = request.log_file and os.path.abspath(request.log_file).replace("{name}", point.name)
+    name = own.get("name") or f"{shared.name or order.sweep.name}/{point.name}"
+    return request._replace(name=name, log_file=log_file)
+
+
+def run(order: Order) -> SweepRecord:
+    """Submit the points that are still to run. Returns the record, with this run's jobs current."""
+    names, kind = [point.name for point in order.sweep.points()], sweep_records.variant(order.extra)
+    todo = set(names[:1])
+    every = specs(order, lambda name: name in todo)
+    first = next(every)  # This changes to --workdir, and so settles the project.
+    with sweep_records.editing(order.sweep.name, project_root(first.context.cwd)) as record:
+        jobs = record.points.setdefault(kind, {})
+        standing = _standing([jobs.get(name) for name in names])
+        wanted = ("missing", "braked", "succeeded") if order.again else ("missing", "braked")
+        todo = {name for name, state in zip(names, standing, strict=True) if state in wanted}
+        stale = [
+            jobs[name] for name, state in zip(names, standing, strict=True) if state == "braked"
+        ]
+        if not order.saved and "succeeded" in standing and not order.again:
+            _mention_changes(record, kind)
+
+        def write(submission: Submission | None = None) -> None:
+            nonlocal record
+            if submission:
+                jobs.update(
+                    zip((name for name in names if name in todo), submission.ids, strict=True)
+                )
+                record.runs[kind] = order.given | {"submission": submission.token}
+            record = record._replace(current=tuple(filter(None, map(jobs.get, names))))
+            sweep_records.write(record)
+
+        first_id = 0
+        if todo:
+            points = chain([first] * (first.point in todo), every)
+            first_id = _submit(order, first, points, len(todo), write)
+            actions.kill(stale, None, "replaced by a later run of the sweep")
+        else:
+            write()
+    if order.sweep.advice and len(todo) > 1 and order.max_parallel != 1:
+        text.say(order.sweep.advice)
+    _report(order, standing, range(first_id, first_id + len(todo)))
+    return record
+
+
+def _standing(job_ids: Sequence[int | None]) -> list[str]:
+    """For each point: missing, succeeded, active, or braked."""
+    found: dict[int | None, str] = {sweep_records.PRUNED: "succeeded"}
+    for job in actions.readable(filter(None, job_ids)):
+        if job.succeeded:
+            found[job.id] = "succeeded"
+        elif not job.finished and records.is_active(job):
+            braked = job.state == "held" and submissions.has_braked(job.submission)
+            found[job.id] = "braked" if braked else "active"
+    return [found.get(job_id, "missing") for job_id in job_ids]
+
+
+def _mention_changes(record: SweepRecord, kind: str) -> None:
+    with suppress(KeyError, store.UnreadableError):
+        if changed := saved_code.changed_since(submissions.read(record.runs[kind]["submission"])):
+            text.say(
+                f"the code has changed since this sweep last ran ({text.some(changed, 3)}). "
+                "Points that succeeded then are not run again; --again runs them."
+            )
+
+
+def _submit(
+    order: Order,
+    first: JobSpec,
+    points: Iterable[JobSpec],
+    count: int,
+    on_commit: Callable[[Submission], None],
+) -> int:
+    """Returns the first job's id."""
+    name, context = order.sweep.name, first.context
+    completed_flag = "" if order.extra or order.again else order.sweep.completed_flag
+    if completed_flag and first.request.kind == "each":
+        raise usage("completed_flag does not work with exec --each.", "Remove one of them.")
+    job = submit(
+        points, SweepOptions(name, count, order.max_parallel, completed_flag, on_commit)
+    ).job
+    body = f"{text.count(count, 'point')} from {paths.hostname()}."
+    notify.send(context.notify, context.env, f"tpython: sweep {name} submitted", body, job.log)
+    return job.id
+
+
+def _report(order: Order, standing: Sequence[str], fresh: Sequence[int]) -> None:
+    if order.typed.get("quiet"):
+        return
+    parts = ["nothing to run"]
+    if fresh:
+        ids = f"job {fresh[0]}" if len(fresh) == 1 else f"jobs {fresh[0]}-{fresh[-1]}"
+        parts = [f"{text.count(len(fresh), 'point')} submitted as {ids}"]
+    if not order.again and (done := standing.count("succeeded")):
+        parts.append(f"{done:,} already succeeded")
+    if active := standing.count("active"):
+        parts.append(f"{active:,} still queued, held or running")
+    text.say(f"sweep {order.sweep.name}: {'; '.join(parts)}.")
