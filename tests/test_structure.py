@@ -64,7 +64,9 @@ def test_one_function_changes_a_state_one_submits_and_one_makes_a_plan():
     assert modules_with(r"\bstate=") == {"tpython.jobs.lifecycle"}
     assert modules_with(r"\brecords\.write\(") == {"tpython.jobs.lifecycle", "tpython.launch.draft"}
     assert modules_with(r"with draft\(") == {"tpython.control.submit"}
-    assert modules_with(r"= build\(|[^e]\.build\(") == {"tpython.launch.plan"}
+    assert modules_with(r"command\.build import build|import .*\bbuild\b") == {
+        "tpython.launch.plan"
+    }
 
 
 def test_nothing_above_the_backends_asks_whether_a_job_is_on_slurm():

@@ -25,7 +25,6 @@ WORDS = st.binary(max_size=12).map(lambda raw: os.fsdecode(raw.replace(b"\0", b"
 FLAG_LIKE = st.sampled_from(
     [*(f"--{name}" for name in FLAGS), "--", "-m", "-c", "0", "0-3", "a.py"]
 )
-SIZE = 24000
 
 
 @given(st.lists(WORDS | FLAG_LIKE))

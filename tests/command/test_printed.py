@@ -8,7 +8,7 @@ from bed.lab import probes
 
 
 def test_the_line_for_four_ranks_is_short_and_holds_no_shell_source(me, lab):
-    lab.install(machines.author())
+    lab.install(machines.ten_gpus())
     me.write("TrainSSL2.py")
     words = ("--gpus", "0", "1", "2", "3", "TrainSSL2.py", "--lr", "1e-3")
     line = me.run("--basic", *words, ddp=4).stdout
@@ -21,7 +21,7 @@ def test_the_line_for_four_ranks_is_short_and_holds_no_shell_source(me, lab):
 
 
 def test_ranks_with_unequal_shares_get_their_own_thread_counts(me, lab):
-    lab.install(machines.author())
+    lab.install(machines.ten_gpus())
     line = me.run("--basic", "-c", "0-4", "--gpus", "0", "1", "probe.py", ddp=2).stdout
     assert "OMP_NUM_THREADS=3 " in line
     assert " 0-2/3-4:OMP_NUM_THREADS=2:PYTHON_CPU_COUNT=2 " in line

@@ -12,6 +12,8 @@ from tpython.gpus.admission import GpuNeed
 from tpython.gpus.claims import Booking, Claim, Waiter
 from tpython.gpus.usage import GpuUsage, Holder
 
+SIZE = 24000
+
 
 @st.composite
 def linked_gpus(draw):
@@ -90,7 +92,7 @@ def test_a_large_request_starts_as_soon_as_enough_of_the_running_jobs_have_ended
 
 def test_nothing_is_kept_for_a_request_that_an_outside_process_blocks():
     scene = views(2)
-    scene[0] = scene[0]._replace(occupants=(Holder(1, 300, 5),))
+    scene[0] = scene[0]._replace(holders=(Holder(1, 300, 5),))
     assert admission.keep_for([Waiter((0, 1), 2)], scene) == {}
 
 

@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import time
+from contextlib import suppress
 
 import pytest
 from bed import machines, simgpu
@@ -137,7 +138,8 @@ def test_a_waiter_starts_when_the_launcher_and_its_job_are_killed(me, colleague)
     waiter = colleague.start("--gpus", "0", "--wait", "probe.py").wait_for("waits")
     assert me.json("status")["waiting"][0]["user"] == "nobody"
     for pid in (job.pid, int(job.stdout.split()[1])):
-        os.kill(pid, signal.SIGKILL)
+        with suppress(ProcessLookupError):  # The keeper ends the job once its launcher has gone.
+            os.kill(pid, signal.SIGKILL)
     assert probes(waiter.finish().stdout)[0]["gpus"] == "0"
 
 

@@ -73,6 +73,12 @@ def names_in(folder: str) -> list[str]:
         return []
 
 
+def remove_tree(folder: str) -> None:
+    import shutil
+
+    shutil.rmtree(folder, ignore_errors=True)
+
+
 def inside(path: str, folder: str) -> bool:
     """Whether `path` is `folder` or lies under it. Both must be absolute and normalised."""
     return path == folder or path.startswith(folder.rstrip("/") + "/")

@@ -12,7 +12,7 @@ from tpython.control import clean
 from tpython.jobs import changes, saved_code
 
 FLAGS = common.table_of(
-    Flag("older_than", "T", units.parse_time, "also remove older runs, with their logs"),
+    Flag("older_than", "T", units.parse_time, "also remove older runs, with their logs")
 )
 
 

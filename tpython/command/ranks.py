@@ -60,6 +60,7 @@ def _escape_macros(word: str) -> str:
 
 def side_by_side(shell: str, commands: Sequence[str]) -> list[str]:
     """All commands run to their end. The first in the list that failed gives the exit code."""
+    commands = [re.sub("^(?=[-+])", " ", line) for line in commands]  # Or it is the shell's option.
     if len(commands) == 1:
         return [shell, "-c", commands[0]]
     return ["bash", "-c", _EACH, "each", shell, *commands]

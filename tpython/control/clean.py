@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import shutil
 import time
 from collections.abc import Collection
 from contextlib import suppress
@@ -64,7 +63,7 @@ def _recover_unclaimed(folder: str) -> int:
         f"{folder}/fs"
     )
     if was_ours or folder.endswith(closing.REMOVED):
-        shutil.rmtree(folder, ignore_errors=True)
+        paths.remove_tree(folder)
         return 0
     try:
         with open(f"{folder}/{OWNER_FILE}") as file:
@@ -88,7 +87,7 @@ def remove_aborted(workspace_folders: Collection[str]) -> None:
             ):
                 made = (f"{top}/{token}{end}" for top in workspace_folders for end in ("", ".code"))
                 for doomed in (*made, folder):
-                    shutil.rmtree(doomed, ignore_errors=True)
+                    paths.remove_tree(doomed)
 
 
 def prune(older_than: float) -> int:
@@ -121,7 +120,7 @@ def prune(older_than: float) -> int:
         succeeded |= {job.id for job in jobs if job.succeeded}
         _remember(submission.sweep, succeeded)
         for folder in (*(job.folder for job in jobs), submission.folder):
-            shutil.rmtree(folder, ignore_errors=True)
+            paths.remove_tree(folder)
         removed += len(jobs)
     return removed
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -113,10 +112,10 @@ class Draft:
         for job_id in self.submission.ids:
             with suppress(FileNotFoundError):
                 os.unlink(records.marker(job_id, self.submission.host))
-            shutil.rmtree(paths.job(job_id), ignore_errors=True)
+            paths.remove_tree(paths.job(job_id))
         if self.submission.workspace:
             closing.discard(self.submission.workspace)
-        shutil.rmtree(self.submission.folder, ignore_errors=True)
+        paths.remove_tree(self.submission.folder)
 
 
 @contextmanager

@@ -120,7 +120,7 @@ def _product(axes: Mapping[str, Sequence[Value]]) -> Iterator[Values]:
 def refuse_huge(count: int, path: str) -> None:
     if count > MOST_POINTS:
         raise usage(
-            f"{path} has more points than the limit of {MOST_POINTS:,}.",
+            f"{path} has {count:,} points or more, and the most is {MOST_POINTS:,}.",
             "Split it into several sweeps.",
         )
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
+from tpython.base import paths
 from tpython.model import Workspace
 from tpython.workspace import hook_folder
 
@@ -51,10 +52,9 @@ def discard(workspace: Workspace) -> None:
 
 
 def remove(folder: str) -> None:
-    import shutil
 
     # Under another name, a removal that is cut short is not taken for a damaged workspace.
     doomed = folder + REMOVED
     with suppress(OSError):
         os.rename(folder, doomed)
-        shutil.rmtree(doomed, ignore_errors=True)
+        paths.remove_tree(doomed)

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import os
-import shutil
 import subprocess
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 
@@ -36,6 +34,8 @@ def command(source: str, target: str) -> list[str]:
 
 
 def _rsync(source: str, target: str, files: Sequence[str]) -> subprocess.Popen[bytes] | None:
+    import tempfile
+
     with tempfile.TemporaryFile() as listing:
         # rsync takes a line that starts with # or ; for a comment, even with --from0.
         listing.write(os.fsencode("".join(f"./{name}\0" for name in files)))
@@ -78,6 +78,8 @@ def _has_arrived(source: str, target: str) -> bool:
 
 
 def _plain_copy(source: str, target: str) -> None:
+    import shutil
+
     if os.path.lexists(target):
         os.unlink(target)
     try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 from collections.abc import Callable, Collection
 from contextlib import suppress
 
@@ -37,7 +36,7 @@ def prune(cap_mib: int, needed: Callable[[], Collection[str]]) -> int:
         store.write(_trimmed_path(), {"sizes": trimmed}, version=snapshot.VERSION)
         for name in os.listdir(snapshot.folder()):
             if name.endswith(".scratch"):
-                shutil.rmtree(f"{snapshot.folder()}/{name}", ignore_errors=True)
+                paths.remove_tree(f"{snapshot.folder()}/{name}")
         return sum(left[os.path.basename(path)] < sizes[path] for path in doomed)
 
 
@@ -103,7 +102,7 @@ class _Kept:
         if name not in self.files:
             with suppress(OSError):
                 os.unlink(path if name.endswith(".tar") else f"{path}/manifest.json")
-            shutil.rmtree(path, ignore_errors=True)
+            paths.remove_tree(path)
             return 0
         with suppress(FileNotFoundError, store.UnreadableError):
             for file, entry in snapshot.read_own(name)[2].items():

@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from tpython.base import locks, paths, store
+from tpython.workspace import copying
 from tpython.workspace.choose import folders_of
 from tpython.workspace.in_job import system
 
@@ -160,9 +161,7 @@ def take(root: str, names: Iterable[str], staged: Mapping[str, str] | None = Non
             os.rename(path, made.copy_of(name))
         made = _write_manifest(made, latest)
     except BaseException:
-        import shutil
-
-        shutil.rmtree(made.folder, ignore_errors=True)
+        paths.remove_tree(made.folder)
         raise
     if staged is None or not latest.name:
         store.write_bytes(_latest_path(root), made.name.encode())
@@ -220,8 +219,6 @@ def _copy_in(made: Snapshot, new: dict[str, Entry]) -> None:
     """Copy files into a snapshot's folder, and add their entries."""
     if not new:
         return
-    from tpython.workspace import copying
-
     inside = [name for name in new if name[0] != "/"]
     outside = [name[1:] for name in new if name[0] == "/"]
     waits = []

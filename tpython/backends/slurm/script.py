@@ -125,12 +125,7 @@ def _quoted(value: str) -> str:
     return '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
 
 
-def body(
-    request: Request,
-    plan: Plan,
-    before: Sequence[str],
-    tracked: Tracked | None,
-) -> list[str]:
+def body(request: Request, plan: Plan, before: Sequence[str], tracked: Tracked | None) -> list[str]:
     lines = ["", *before, _RUN.rstrip("\n")]
     if request.requeue:
         lines.append(_REQUEUE_TRAP.format(most=request.requeue).rstrip("\n"))
