@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cache
 from typing import NamedTuple, Protocol
+
+from topology import sysfs
 
 
 class DriverError(Exception):
@@ -11,7 +16,10 @@ class DriverError(Exception):
 
 
 class Gpu(NamedTuple):
-    """What stays the same about a GPU. `problem` says why it cannot be used, if it cannot."""
+    """What stays the same about a GPU. `problem` says why it cannot be used, if it cannot.
+
+    A `sick` one may be left out when the vendor's runtime numbers the GPUs.
+    """
 
     index: int  # type: ignore[assignment]  # Hides tuple.index.
     name: str = "unknown"
@@ -20,6 +28,9 @@ class Gpu(NamedTuple):
     memory_mib: int | None = None
     exclusive: bool = False
     problem: str = ""
+    sick: bool = False
+    reserved_mib: int = 0  # The part of the memory that the driver keeps for itself.
+    vendor: str = "nvidia"
 
 
 class GpuProcess(NamedTuple):
@@ -31,17 +42,19 @@ class Usage(NamedTuple):
     """What a GPU is doing now. `processes` is None when the driver would not say."""
 
     used_mib: int | None = None
-    graphics_mib: int = 0
     processes: tuple[GpuProcess, ...] | None = None
+    graphics: tuple[GpuProcess, ...] = ()
+    drivers_mib: int = 0  # How much of `used_mib` may be the driver's own.
 
 
-# `nvidia-smi topo -m` labels (NV12, PIX, SYS...) for each ordered pair of GPUs that has one.
+# For each ordered pair of GPUs that has one, XGMI or a label of `nvidia-smi topo -m` (NV12, SYS).
 Links = dict[tuple[int, int], str]
 
 
 # The variables through which any vendor's GPUs are chosen.
 DEVICE_VARIABLES = (
     "CUDA_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
     "ROCR_VISIBLE_DEVICES",
     "GPU_DEVICE_ORDINAL",
     "ZE_AFFINITY_MASK",
@@ -70,17 +83,27 @@ class Driver(Protocol):
 
     def driver_version(self) -> str | None: ...
 
-    def environment(self, gpus: Sequence[int]) -> dict[str, str]:
-        """The variables that show a job only these GPUs."""
+    def environment(self, gpus: Sequence[int], env: Mapping[str, str]) -> dict[str, str]:
+        """The variables that show a job with `env` only these GPUs. Raises DriverError."""
 
     def inherited(self, env: Mapping[str, str]) -> tuple[str, str | None]:
-        """The variable through which `env` chooses GPUs, and its value if it is set."""
+        """The variable through which `env` chooses GPUs, and its choice in our numbers, if set."""
 
     def let_go(self) -> None:
-        """Close the driver and forget its answers. The next question opens it again."""
+        """Close the driver, so that a GPU can be reset. The next question opens it again."""
 
 
+@cache
 def current() -> Driver:
+    """NVIDIA's, unless the machine has AMD GPUs and no NVIDIA one."""
     from topology import nvml
 
+    if os.path.isdir(f"{sysfs.root()}/class/kfd"):
+        from topology.amd import AmdDriver
+
+        if (amd := AmdDriver(sysfs.root())).nodes:
+            with suppress(DriverError):
+                return nvml if nvml.gpus() else amd
+            if not sysfs.nvidia_addresses(sysfs.root()):  # Only a driver is left behind.
+                return amd
     return nvml

@@ -1,11 +1,11 @@
-"""Put sysfs, NVML and the tables together into the map from GPUs to cores."""
+"""Put sysfs, the driver and the tables together into the map from GPUs to cores."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from topology import driver, shares, static, sysfs
+from topology import driver, quota, shares, static, sysfs
 from topology.driver import Gpu
 from topology.shares import Share
 from topology.sysfs import Core
@@ -17,6 +17,7 @@ class Hardware(NamedTuple):
     cores: tuple[Core, ...]
     gpus: tuple[Gpu, ...]
     homes: tuple[int | None, ...]
+    quota: int | None = None  # How many CPUs a container may keep busy.
 
 
 class Machine(NamedTuple):
@@ -46,7 +47,7 @@ def read_hardware(root: str, cores: tuple[Core, ...], gpus: tuple[Gpu, ...]) -> 
             unclaimed = iter(address for address in listed if address not in addresses)
             addresses = [address or next(unclaimed, "") for address in addresses]
     homes = (_home(root, cores, gpu, pci) for gpu, pci in zip(gpus, addresses, strict=True))
-    return Hardware(cores, gpus, tuple(homes))
+    return Hardware(cores, gpus, tuple(homes), quota.read(root))
 
 
 def _home(root: str, cores: tuple[Core, ...], gpu: Gpu, address: str) -> int | None:

@@ -7,12 +7,17 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import combinations
-from typing import Any
+from typing import Any, TypeVar
 
+from topology import deadline
 from topology.driver import DriverError, Gpu, GpuProcess, Links, Usage
 
 _MIB = 1 << 20
 _PCIE_LEVELS = {0: "PIX", 10: "PIX", 20: "PXB", 30: "PHB", 40: "NODE", 50: "SYS"}
+_PATIENCE = 4  # Seconds for the calls about one GPU.
+_PATIENCE_AT_START = 60  # Without persistence mode, starting wakes every GPU.
+_T = TypeVar("_T")
+_last_seen: list[Gpu] = []
 
 
 @cache
@@ -21,7 +26,9 @@ def _session(pid: int) -> Any:
     import pynvml
 
     try:
-        pynvml.nvmlInit()
+        deadline.call("start", _PATIENCE_AT_START, pynvml.nvmlInit)
+    except TimeoutError:
+        raise DriverError("it does not answer") from None
     except pynvml.NVMLError as error:
         if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
             return None
@@ -31,6 +38,15 @@ def _session(pid: int) -> Any:
 
 def _nvml() -> Any:
     return _session(os.getpid())
+
+
+def _in_time(index: int, otherwise: _T, question: Callable[..., _T], *args: object) -> _T:
+    """`question(index, *args)`, or `otherwise` if the GPU does not answer."""
+    _nvml()
+    try:
+        return deadline.call(index, _PATIENCE, lambda: question(index, *args))
+    except TimeoutError:
+        return otherwise
 
 
 def _handle(index: int) -> Any:
@@ -52,15 +68,19 @@ def _ask(index: int, question: Callable[..., Any], *args: object) -> Any:
 
 def let_go() -> None:
     if _session.cache_info().currsize and (nvml := _nvml()):
-        with suppress(nvml.NVMLError):
-            nvml.nvmlShutdown()
-    for remembered in (_session, _handle_in, _links):
-        remembered.cache_clear()
+        with suppress(nvml.NVMLError, TimeoutError):
+            deadline.call("stop", _PATIENCE, nvml.nvmlShutdown)
+    _session.cache_clear()
+    _handle_in.cache_clear()
 
 
-def environment(gpus: Sequence[int]) -> dict[str, str]:
+def environment(gpus: Sequence[int], env: Mapping[str, str]) -> dict[str, str]:
+    """Integers, which every program can read, unless a sick GPU may shift CUDA's numbers."""
+    names = list(map(str, gpus))
+    if any(gpu.sick and gpu.index < max(gpus, default=0) for gpu in _last_seen):
+        names = [_last_seen[index].uuid or str(index) for index in gpus]
     # CUDA's own order is fastest first.
-    return {"CUDA_VISIBLE_DEVICES": ",".join(map(str, gpus)), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    return {"CUDA_VISIBLE_DEVICES": ",".join(names), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
 def inherited(env: Mapping[str, str]) -> tuple[str, str | None]:
@@ -84,7 +104,9 @@ def gpus() -> tuple[Gpu, ...]:
         count = nvml.nvmlDeviceGetCount()
     except nvml.NVMLError as error:
         raise DriverError(str(error)) from None
-    return tuple(_describe(index) for index in range(count))
+    silent = (Gpu(index, problem="does not answer", sick=True) for index in range(count))
+    _last_seen[:] = [_in_time(gpu.index, gpu, _describe) for gpu in silent]
+    return tuple(_last_seen)
 
 
 def _describe(index: int) -> Gpu:
@@ -93,12 +115,14 @@ def _describe(index: int) -> Gpu:
         pci = _address(nvml.nvmlDeviceGetPciInfo(_handle(index)))
     except nvml.NVMLError as error:
         if error.value != nvml.NVML_ERROR_NOT_SUPPORTED:
-            return Gpu(index, problem=f"is lost or not accessible (NVML: {error})")
+            return Gpu(index, problem=f"is lost or not accessible (NVML: {error})", sick=True)
         pci = ""
     memory, mig = _memory(index), _ask(index, nvml.nvmlDeviceGetMigMode)
     mode = _ask(index, nvml.nvmlDeviceGetComputeMode)
-    problem = ""
-    if mig and mig[0] == nvml.NVML_DEVICE_MIG_ENABLE:
+    problem, sick = "", _requires_reset(index)
+    if sick:
+        problem = "requires a reset"
+    elif mig and mig[0] == nvml.NVML_DEVICE_MIG_ENABLE:
         problem = "is in MIG mode, and tpython does not hand out MIG slices"
     elif mode == nvml.NVML_COMPUTEMODE_PROHIBITED:
         problem = "is in the compute mode 'prohibited'"
@@ -110,7 +134,21 @@ def _describe(index: int) -> Gpu:
         memory_mib=memory and memory.total // _MIB,
         exclusive=bool(mode),
         problem=problem,
+        sick=sick,
+        reserved_mib=getattr(memory, "reserved", 0) // _MIB,
     )
+
+
+def _requires_reset(index: int) -> bool:
+    """Such a GPU still reports its memory. Which other question fails differs between drivers."""
+    nvml = _nvml()
+    for question in (nvml.nvmlDeviceGetUtilizationRates, nvml.nvmlDeviceGetPerformanceState):
+        try:
+            question(_handle(index))
+        except nvml.NVMLError as error:
+            if error.value == nvml.NVML_ERROR_RESET_REQUIRED:
+                return True
+    return False
 
 
 def _address(pci: Any) -> str:
@@ -129,43 +167,55 @@ def _memory(index: int) -> Any:
 
 def near_cpus(index: int, highest_cpu: int) -> frozenset[int]:
     """The CPUs that NVML calls local. It cuts them to the caller's cpuset, perhaps to nothing."""
-    words = _ask(index, _nvml().nvmlDeviceGetCpuAffinity, highest_cpu // 64 + 1) or ()
+    question = _nvml().nvmlDeviceGetCpuAffinity
+    words = _in_time(index, None, _ask, question, highest_cpu // 64 + 1) or ()
     return frozenset(
         64 * at + bit for at, word in enumerate(words) for bit in range(64) if word >> bit & 1
     )
 
 
 def processes(index: int) -> tuple[GpuProcess, ...] | None:
-    """The compute processes. A display server is not one."""
-    found = _running(index, "Compute")
-    return None if found is None else tuple(found)
+    """The compute processes."""
+    return _in_time(index, None, _running, "Compute")
 
 
-def _running(index: int, kind: str) -> list[GpuProcess] | None:
+def _running(index: int, kind: str) -> tuple[GpuProcess, ...] | None:
     # Both forms have the same fields. Drivers before 510 lack the third, and the first builds of
     # 535 answer it in a longer structure, which reads as garbage.
     for form in ("v2", "v3"):
         question = getattr(_nvml(), f"nvmlDeviceGet{kind}RunningProcesses_{form}", None)
         if question and (found := _ask(index, question)) is not None:
-            return [GpuProcess(p.pid, p.usedGpuMemory and p.usedGpuMemory // _MIB) for p in found]
+            return tuple(
+                GpuProcess(p.pid, p.usedGpuMemory and p.usedGpuMemory // _MIB) for p in found
+            )
     return None
 
 
 def usage(index: int) -> Usage:
+    return _in_time(index, Usage(), _usage)
+
+
+def _usage(index: int) -> Usage:
+    if _requires_reset(index):
+        return Usage()
     memory = _memory(index)
     used = memory and memory.used // _MIB
     graphics = (_running(index, "Graphics") if used else None) or ()
-    return Usage(used, sum(process.memory_mib or 0 for process in graphics), processes(index))
+    return Usage(used, _running(index, "Compute"), graphics)
 
 
 def load(index: int) -> int | None:
     """The whole GPU's utilisation, in percent."""
-    rates = _ask(index, _nvml().nvmlDeviceGetUtilizationRates)
+    rates = _in_time(index, None, _ask, _nvml().nvmlDeviceGetUtilizationRates)
     return None if rates is None else int(rates.gpu)
 
 
 def process_loads(index: int, since: float) -> dict[int, int] | None:
     """Each process's utilisation since a Unix time, or None where the driver cannot tell."""
+    return _in_time(index, None, _process_loads, since)
+
+
+def _process_loads(index: int, since: float) -> dict[int, int] | None:
     nvml = _nvml()
     try:
         samples = nvml.nvmlDeviceGetProcessUtilization(_handle(index), int(since * 1e6))
@@ -177,33 +227,43 @@ def process_loads(index: int, since: float) -> dict[int, int] | None:
 
 
 def links(among: tuple[Gpu, ...]) -> Links:
-    return _links(among)
+    _nvml()
+    try:
+        return deadline.call("links", 2 * _PATIENCE, lambda: _links(among))
+    except TimeoutError:
+        return {}
 
 
 @cache
 def _links(among: tuple[Gpu, ...]) -> Links:
-    nvml = _nvml()
     usable = [gpu for gpu in among if not gpu.problem]
-    far_ends = {gpu.index: _nvlink_ends(gpu.index) for gpu in usable}
-    addresses = {gpu.pci for gpu in among}
-    found: Links = {}
-    for a, b in combinations(usable, 2):
-        label = None
-        width = far_ends[a.index].count(b.pci)
-        # A link that ends at no GPU may end at a switch, but also at a CPU or a hidden GPU.
-        switched = min(sum(end not in addresses for end in far_ends[g.index]) for g in (a, b))
-        if not width and switched:
-            peer, nvlink = _handle(b.index), 2  # NVML_P2P_CAPS_INDEX_NVLINK
-            if _ask(a.index, nvml.nvmlDeviceGetP2PStatus, peer, nvlink) == 0:
-                width = switched
-        if width:
-            label = f"NV{width}"
-        else:
-            level = _ask(a.index, nvml.nvmlDeviceGetTopologyCommonAncestor, _handle(b.index))
-            label = _PCIE_LEVELS.get(level)
-        if label:
-            found[a.index, b.index] = found[b.index, a.index] = label
-    return found
+    addresses, pairs = {gpu.pci for gpu in among}, list(combinations(usable, 2))
+    if not pairs:
+        return {}
+    first = _nvlink_ends(usable[0].index)
+    # Behind NVSwitches every GPU is wired as the first is, which saves hundreds of calls.
+    if first and addresses.isdisjoint(first) and all(_are_peers(a, b) for a, b in pairs):
+        labels = dict.fromkeys(pairs, f"NV{len(first)}")
+    else:
+        ends = {usable[0]: first} | {gpu: _nvlink_ends(gpu.index) for gpu in usable[1:]}
+        labels = {(a, b): _label(a, b, ends, addresses) for a, b in pairs}
+    one_way = {(a.index, b.index): label for (a, b), label in labels.items() if label}
+    return one_way | {(b, a): label for (a, b), label in one_way.items()}
+
+
+def _label(a: Gpu, b: Gpu, ends: Mapping[Gpu, list[str]], addresses: set[str]) -> str:
+    width = ends[a].count(b.pci)
+    # A link that ends at no GPU may end at a switch, but also at a CPU or a hidden GPU.
+    switched = min(sum(end not in addresses for end in ends[gpu]) for gpu in (a, b))
+    if width or (switched and _are_peers(a, b)):
+        return f"NV{width or switched}"
+    level = _ask(a.index, _nvml().nvmlDeviceGetTopologyCommonAncestor, _handle(b.index))
+    return _PCIE_LEVELS.get(level, "")
+
+
+def _are_peers(a: Gpu, b: Gpu) -> bool:
+    over_nvlink = 2  # NVML_P2P_CAPS_INDEX_NVLINK
+    return bool(_ask(a.index, _nvml().nvmlDeviceGetP2PStatus, _handle(b.index), over_nvlink) == 0)
 
 
 def _nvlink_ends(index: int) -> list[str]:

@@ -7,7 +7,7 @@ cores without talking to each other.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import groupby, zip_longest
 
 from topology.sysfs import Core, within
 
@@ -51,6 +51,21 @@ def split(cores: Sequence[Core], parts: int) -> tuple[Share, ...]:
         return tuple((cores[part % len(cores)],) for part in range(parts))
     edges = [-(-len(cores) * part // parts) for part in range(parts + 1)]
     return tuple(tuple(cores[edges[part] : edges[part + 1]]) for part in range(parts))
+
+
+def take(groups: Sequence[Sequence[Core]], count: int) -> tuple[Share, ...]:
+    """`count` CPUs from the fronts of `groups` in turn, in whole cores where `count` allows."""
+    taken: list[list[Core]] = [[] for _ in groups]
+    widest = max(1, count // len(groups))  # So that every group gets a part.
+    seen: set[int] = set()
+    for width in (widest, count):
+        for row in zip_longest(*groups):
+            for own, core in zip(taken, row, strict=True):
+                fresh = [cpu for cpu in core.cpus if cpu not in seen] if core else []
+                if cpus := tuple(fresh[: min(width, count - len(seen))]):
+                    seen.update(cpus)
+                    own.append(core._replace(cpus=cpus))
+    return tuple(tuple(sorted(own)) for own in taken)
 
 
 def _sockets(cores: Sequence[Core]) -> dict[int, int]:

@@ -32,14 +32,21 @@ def within(cores: Iterable[Core], cpus: frozenset[int]) -> tuple[Core, ...]:
     )
 
 
-def read_cores(root: str) -> tuple[Core, ...]:
-    """Every online core. What sysfs leaves out is taken to be one socket, node and cache."""
+def root() -> str:
+    return os.environ.get("TPYTHON_SYSFS") or "/sys"
+
+
+def read_cores(root: str, mask: frozenset[int] = frozenset()) -> tuple[Core, ...]:
+    """Every online core. What sysfs leaves out is taken to be one socket, node and cache.
+
+    The CPUs of `mask` count whatever sysfs says, since lxcfs renumbers its list of online ones.
+    """
     system = f"{root}/devices/system"
-    online = _list(f"{system}/cpu/online")
+    online = read_list(f"{system}/cpu/online") | mask
     node_of = {
         cpu: node
-        for node in _list(f"{system}/node/online")
-        for cpu in _list(f"{system}/node/node{node}/cpulist")
+        for node in read_list(f"{system}/node/online")
+        for cpu in read_list(f"{system}/node/node{node}/cpulist")
     }
     cores: list[Core] = []
     l3_of: dict[int, int] = {}
@@ -48,11 +55,11 @@ def read_cores(root: str) -> tuple[Core, ...]:
         if cpu in seen:
             continue
         folder = f"{system}/cpu/cpu{cpu}"
-        threads = (_list(f"{folder}/topology/thread_siblings_list") & online) - seen | {cpu}
+        threads = (read_list(f"{folder}/topology/thread_siblings_list") & online) - seen | {cpu}
         seen |= threads
         if cpu not in l3_of:
-            l3_of.update(dict.fromkeys(_list(f"{folder}/cache/index3/shared_cpu_list"), cpu))
-        socket = _number(f"{folder}/topology/physical_package_id") or 0
+            l3_of.update(dict.fromkeys(read_list(f"{folder}/cache/index3/shared_cpu_list"), cpu))
+        socket = read_number(f"{folder}/topology/physical_package_id") or 0
         cores.append(Core(socket, node_of.get(cpu, 0), l3_of.get(cpu, 0), tuple(sorted(threads))))
     slow = _efficiency_cpus(root, cores)
     return tuple(sorted(c._replace(efficiency=True) if c.cpus[0] in slow else c for c in cores))
@@ -60,13 +67,13 @@ def read_cores(root: str) -> tuple[Core, ...]:
 
 def _efficiency_cpus(root: str, cores: list[Core]) -> frozenset[int]:
     """Intel names them, Arm rates each core, and on older kernels they lack a second thread."""
-    if named := _list(f"{root}/devices/cpu_atom/cpus"):
+    if named := read_list(f"{root}/devices/cpu_atom/cpus"):
         return named
     if len({core.node for core in cores}) != 1:
         return frozenset()
     strength = {
         core.cpus[0]: len(core.cpus)
-        * (_number(f"{root}/devices/system/cpu/cpu{core.cpus[0]}/cpu_capacity") or 1)
+        * (read_number(f"{root}/devices/system/cpu/cpu{core.cpus[0]}/cpu_capacity") or 1)
         for core in cores
     }
     best = max(strength.values())
@@ -75,7 +82,7 @@ def _efficiency_cpus(root: str, cores: list[Core]) -> frozenset[int]:
 
 def pci_node(root: str, address: str) -> int | None:
     """A device's NUMA node. The kernel's -1 means unknown."""
-    return _number(f"{root}/bus/pci/devices/{address}/numa_node")
+    return read_number(f"{root}/bus/pci/devices/{address}/numa_node")
 
 
 def nvidia_addresses(root: str) -> list[str]:
@@ -84,12 +91,12 @@ def nvidia_addresses(root: str) -> list[str]:
     return [
         address
         for address in sorted(os.listdir(folder) if os.path.isdir(folder) else ())
-        if _text(f"{folder}/{address}/vendor") == "0x10de"
-        and _text(f"{folder}/{address}/class").startswith("0x03")
+        if read_text(f"{folder}/{address}/vendor") == "0x10de"
+        and read_text(f"{folder}/{address}/class").startswith("0x03")
     ]
 
 
-def _text(path: str) -> str:
+def read_text(path: str) -> str:
     try:
         with open(path, "rb", buffering=0) as file:
             return file.read(65536).decode("ascii", "replace").strip()
@@ -97,13 +104,13 @@ def _text(path: str) -> str:
         return ""
 
 
-def _list(path: str) -> frozenset[int]:
+def read_list(path: str) -> frozenset[int]:
     try:
-        return cpulist.parse(_text(path))
+        return cpulist.parse(read_text(path))
     except ValueError:
         return frozenset()
 
 
-def _number(path: str) -> int | None:
-    text = _text(path)
+def read_number(path: str) -> int | None:
+    text = read_text(path)
     return int(text) if text.isdigit() else None

@@ -7,6 +7,15 @@ from typing import Any, Literal, NamedTuple
 Env = dict[str, str]
 Kind = Literal["script", "module", "prompt", "exec", "each"]
 PRIORITIES = ("low", "standard", "high", "urgent")
+_DESKTOP_PROGRAMS = tuple(
+    (
+        "X Xorg Xwayland Xvnc Xtigervnc gnome-shell gnome-remote-desktop-daemon mutter "
+        "mutter-x11-frames gnome-control-center gnome-initial-setup gjs nautilus "
+        "xdg-desktop-portal-gnome snapd-desktop-integration kwin kwin_x11 kwin_wayland plasmashell "
+        "ksmserver kded5 kded6 sddm-greeter lightdm cinnamon compiz marco xfwm4 picom sway weston "
+        "Hyprland cosmic-comp nvidia-settings"
+    ).split()
+)
 
 
 class Request(NamedTuple):
@@ -109,6 +118,7 @@ class Program(NamedTuple):
     early_torchrun: bool = False  # Before 2.4, whose defaults differ.
     forwards_gpus: bool = False
     adds_wandb: bool = False
+    static_rendezvous: bool = False  # The usual one crashes in this Python and torch.
     # Whether it is yet to be asked for its metadata, and what it answered.
     probes: bool = False
     experiment: str = ""
@@ -126,6 +136,7 @@ class Settings(NamedTuple):
     )
     gpu_order: tuple[int, ...] | None = None
     idle_gpu_mem: int = 256
+    desktop_programs: tuple[str, ...] = _DESKTOP_PROGRAMS
     usable_gpu_mem: int | None = None
     settle_time: float = 60
     probe_time: float = 60
@@ -242,6 +253,7 @@ class CpuShare(NamedTuple):
 
     cpus: frozenset[int]
     cores: int
+    most: int = 0  # How many of them a container's quota lets it keep busy.
 
 
 class Placement(NamedTuple):
@@ -269,3 +281,4 @@ class Plan(NamedTuple):
     ranked: bool = False
     # Each way in which the script's arguments differ from what was typed.
     changes: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # What the user should know of the environment.

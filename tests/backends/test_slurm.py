@@ -390,3 +390,17 @@ def test_the_log_of_a_job_with_ranks_ends_with_the_first_exception(me):
     me.write("boom.py", "raise ValueError('boom')")
     me.run("--slurm", "--wait", "--launcher", "direct", "boom.py", ddp=2, code=1)
     assert "failed first: ValueError: boom" in "".join(me.log().splitlines()[-5:])
+
+
+@pytest.mark.parametrize(
+    ("words", "cpus"),
+    [
+        ([], 2),
+        (["--partition", "generous"], 8),
+        (["--sbatch=--exclusive"], 16),
+        (["--sbatch=--cpus-per-gpu=3"], 6),
+    ],
+)
+def test_the_site_and_sbatchs_flags_decide_the_cpus(me, words, cpus):
+    me.run("--slurm", "--wait", "--launcher", "direct", *words, "probe.py", ddp=2)
+    assert [rank["env"]["SLURM_CPUS_ON_NODE"] for rank in probes(me.log())] == [str(cpus)] * 2

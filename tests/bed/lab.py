@@ -35,7 +35,7 @@ PROBE = """
 # Runs until the file that its argument names exists.
 HOLD = """
     import os, sys, time
-    print("started", os.getpid(), os.environ.get("CUDA_VISIBLE_DEVICES"))
+    print(f"started {os.getpid()} {os.environ.get('CUDA_VISIBLE_DEVICES')}")
     while not os.path.exists((sys.argv[1:] or ["go"])[0]):
         time.sleep(0.02)
 """
@@ -257,9 +257,10 @@ class Lab:
     def set(self, name, value):
         simgpu.write(self.sim, {name: value})
 
-    def occupy(self, user, gpu, mib, graphics=False):
+    def occupy(self, user, gpu, mib, kind="C", program="python", load=0):
         """A process on a GPU that tpython did not start."""
-        claim = f"simgpu.claim({mib}, 0, {gpu}, {graphics})"
+        claim = f"open('/proc/self/comm', 'w').write({program!r}); "
+        claim += f"simgpu.claim({mib}, {load}, {gpu}, {kind!r})"
         code = f"import simgpu, time; {claim}; print('on', flush=True); time.sleep(600)"
         return user.spawn(BIN / "python", "-c", code).wait_for("on")
 

@@ -7,7 +7,12 @@ file makes its query answer "not supported". DIR/sys mirrors /sys.
 
     DIR/{count,driver,cuda}
     DIR/error, DIR/gpu/N/error      an NVML error code to return (absent: healthy)
-    DIR/gpu/N/procs/PID             "MIB UTIL C|G START", START as in /proc/PID/stat
+    DIR/gpu/N/procs/PID             "MIB UTIL KIND START": Compute, Graphics or Both; START as
+                                    in /proc/PID/stat
+    DIR/gpu/N/{hang,reset}          if there, its calls block; it requires a reset
+    DIR/gpu/N/stray_mib             memory in use by no process
+    DIR/{calls,delay_us}            if there, a log of all calls; how long each takes
+    DIR/device                      open while a client has the driver initialised
     DIR/gpu/N/ancestors             NVML topology level towards each GPU
     DIR/gpu/N/nvlinks               the GPU at the far end of each link (-1: a switch)
     DIR/gpu/N/...                   see write_gpus()
@@ -119,7 +124,7 @@ def nvlinks(row: list[str]) -> list[int]:
 
 def write_gpus(machine: Json, root: Path) -> None:
     gpus, nodes = sorted(machine["gpus"], key=lambda gpu: gpu["index"]), numa_nodes(machine)
-    write(root, {"count": len(gpus), "driver": "550.54.15", "cuda": 12040})
+    write(root, {"count": len(gpus), "driver": "550.54.15", "cuda": 12040, "device": ""})
     for index, gpu in enumerate(gpus):
         domain, slot = (gpu.get("pci") or f"0:{0x10 + index:02x}:00.0").lower().split(":", 1)
         pci = f"{int(domain, 16):04x}:{slot}"
@@ -162,7 +167,7 @@ def write_gpus(machine: Json, root: Path) -> None:
 
 def compile_driver(library: Path, release: int = 550) -> Path:
     """Releases 470 and 535 differ in how they list processes."""
-    flags = ["-shared", "-fPIC", f"-DDRIVER={release}"]
+    flags = ["-shared", "-fPIC", "-finstrument-functions", "-Wl,-Bsymbolic", f"-DDRIVER={release}"]
     subprocess.run(["cc", *flags, "-o", library, SOURCE.with_name("nvml.c")], check=True)
     return library
 
@@ -225,7 +230,7 @@ def start_time(pid: str) -> str | None:
     return None if fields[0] == "Z" else fields[19]
 
 
-def claim(mib: int, util: int = 0, gpu: int | str | None = None, graphics: bool = False) -> int:
+def claim(mib: int, util: int = 0, gpu: int | str | None = None, kind: str = "C") -> int:
     """Set this process's use of a GPU (default: the first visible); return its index.
 
     The claim replaces any earlier one on that GPU and lasts until the process ends.
@@ -250,5 +255,5 @@ def claim(mib: int, util: int = 0, gpu: int | str | None = None, graphics: bool 
                 f"CUDA out of memory. Tried to allocate {mib} MiB. "
                 f"GPU {folder.name} has {free} MiB free."
             )
-        write(folder, {f"procs/{pid}": [mib, util, "G" if graphics else "C", start_time(pid)]})
+        write(folder, {f"procs/{pid}": [mib, util, kind, start_time(pid)]})
     return int(folder.name)

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import time
 
 import pytest
 from bed.lab import REPOSITORY, alive, until
@@ -42,7 +43,8 @@ def test_memory_is_measured_and_given_back(me):
     me.write("use.py", ALLOCATE)
     pid = int(me.start("use.py").wait_for("started").stdout.split()[1])
     (gpu,) = me.job()["gpus"]
-    for _ in range(20):  # Long enough for the keeper to take a sample.
+    deadline = time.monotonic() + 12  # Long enough for the keeper to take a sample.
+    while time.monotonic() < deadline:
         assert me.json("status")["gpus"][gpu]["memory_used_mib"] > 1024
     me.run("kill", "last")
     assert not alive(pid)
@@ -57,3 +59,34 @@ def test_the_example_trains_on_cuda(me, launcher):
     output = me.start("--launcher", launcher, "TrainSSL2.py", ddp=ranks).finish(patience=240).stdout
     assert "on cuda:0" in output
     assert "finished at step 60" in output
+
+
+def test_the_probe_finds_no_fault(me):
+    report = me.start("doctor", "--probe").finish(None, patience=240).stdout
+    print(report)
+    lines = [line for line in report.splitlines() if " probe " in line]
+    assert any("that was meant" in line for line in lines)
+    assert [line for line in lines if line.startswith("FAULT")] == []
+
+
+def test_an_outside_process_is_seen_with_its_memory(me):
+    gpu = me.gpu_states().index("free")
+    me.write("use.py", ALLOCATE)
+    env = {"CUDA_VISIBLE_DEVICES": str(gpu), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    outsider = me.spawn("python", "-u", "use.py", env=env).wait_for("started")
+    seen = me.json("status")["gpus"][gpu]
+    assert (seen["state"], seen["memory_used_mib"] > 1024) == ("busy", True)
+    assert [(p["pid"], p["memory_mib"] > 1024) for p in seen["processes"]] == [(outsider.pid, True)]
+
+
+def test_jobs_are_packed_by_memory_and_a_kill_leaves_nothing(me):
+    gpu = me.gpu_states().index("free")
+    size = f"{me.json('status')['gpus'][gpu]['memory_total_mib'] * 2 // 5}M"
+    me.write("use.py", f"import os; os.fork() or os.setsid(); {ALLOCATE}")
+    jobs = [me.queue("--gpus", gpu, "--gpu_mem", size, "use.py") for _ in range(3)]
+    until(lambda: all(me.log(job_id).count("started") == 2 for job_id in jobs[:2]), patience=120)
+    assert me.job(jobs[2])["state"] == "queued"
+    me.run("kill", *jobs)
+    query = ["nvidia-smi", "--query-compute-apps=pid", "--format=csv,noheader", f"--id={gpu}"]
+    assert subprocess.check_output(query, text=True).strip() == ""
+    assert me.gpu_states()[gpu] == "free"

@@ -32,7 +32,7 @@ def test_nine_jobs_at_once_get_eight_gpus_and_one_refusal(me):
 
 def test_an_outside_process_makes_a_gpu_busy_and_is_named(me, colleague, lab):
     lab.occupy(colleague, 3, 300)
-    lab.occupy(colleague, 4, 900, graphics=True)
+    lab.occupy(colleague, 4, 900, "G", "Xorg")
     assert me.probe("--ngpus", "7", "probe.py")["gpus"] == "0,1,2,4,5,6,7"
     message = me.refused("--gpus", "3", "probe.py", code=125)
     assert "GPU 3 is in use by nobody" in message

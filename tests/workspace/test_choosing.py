@@ -99,22 +99,6 @@ def test_an_existing_sitecustomize_still_runs(me):
     assert me.run("main.py", env={"PYTHONPATH": str(me.home / "site")}).stdout == "mine True\n"
 
 
-def test_only_the_agent_collects_garbage_less_often(me):
-    me.write(
-        "../site/sitecustomize.py",
-        """
-        import gc, os, sys
-        if sys.orig_argv[2:3] == ["torch.distributed.run"] or "LOCAL_RANK" in os.environ:
-            os.write(1, f"{os.getenv('LOCAL_RANK', 'agent')} {gc.get_threshold()[0]}\\n".encode())
-        """,
-    )
-    me.write("main.py")
-    usual = me.spawn("python", "-c", "import gc; print(gc.get_threshold()[0])").finish().stdout
-    words = ("--ddp", "1", "main.py", "-m", "torch.distributed.run", "--no_python")
-    done = me.run(*words, env={"PYTHONPATH": str(me.home / "site")})
-    assert done.stdout == f"agent 100000\n0 {usual}"
-
-
 def test_a_module_that_the_job_generates_can_be_imported(me):
     me.write("main.py", "open('made.py', 'w').write('print(42)'); import made")
     assert me.run("main.py").stdout == "42\n"

@@ -84,6 +84,15 @@ def inside(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip("/") + "/")
 
 
+def disk_kind(path: str) -> str:
+    """The type of the file system that holds `path`, such as ext4 or nfs."""
+    import psutil
+
+    real = os.path.realpath(path)
+    mounts = [disk for disk in psutil.disk_partitions(all=True) if inside(real, disk.mountpoint)]
+    return max(reversed(mounts), key=lambda disk: len(disk.mountpoint)).fstype if mounts else ""
+
+
 def token() -> str:
     return os.urandom(6).hex()
 

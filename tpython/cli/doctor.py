@@ -8,43 +8,51 @@ import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from glob import glob
-from typing import Literal, NamedTuple
+from importlib.metadata import version
 
 from topology import driver
 from tpython.base import locks, paths, text, units
 from tpython.base.errors import TpythonError
 from tpython.cli import common
 from tpython.config import settings
+from tpython.config.flags import switch
+from tpython.control import probe
+from tpython.control.probe import Finding
 from tpython.gpus.machine import BrokenDriverError, allowed_cpus, load_machine
+from tpython.gpus.reserve import GpuReserver
 from tpython.gpus.shared_folder import SharedFolder
 from tpython.gpus.usage import user_name
 from tpython.model import Settings
 
-FLAGS = common.table_of()
+FLAGS = common.table_of(switch("probe", "also run a tiny job on each free GPU, and check it"))
 _LITTLE_SPACE = 1 << 30
-_RENUMBERED = "\nCUDA may now number the others differently: see in `status` that no job strays."
-
-
-class Finding(NamedTuple):
-    level: Literal["ok", "note", "FAULT"]
-    about: str
-    words: str
+_RENUMBERED = "\nUntil it is repaired, jobs on later GPUs are given UUIDs instead of numbers."
 
 
 def run(words: list[str]) -> int:
     """Exits 1 if there is a fault."""
-    common.only_flags("doctor", words, FLAGS)
-    chosen, findings = Settings(), []
+    options, faulty = common.only_flags("doctor", words, FLAGS), False
+    for level, about, said in findings(options.get("probe", False)):
+        lines = map(text.printable, said.split("\n"))
+        print(f"{level:<6}{about:<15}" + ("\n" + " " * 21).join(lines), flush=True)
+        faulty |= level == "FAULT"
+    return int(faulty)
+
+
+def findings(with_probe: bool) -> Iterator[Finding]:
+    chosen = Settings()
     try:
         chosen = settings.load(os.getcwd()).settings
     except TpythonError as error:
-        findings.append(Finding("FAULT", "settings", str(error)))
-    findings += [*_machine(chosen), _shared(), *_disks(chosen), *_programs(), logout()]
-    for level, about, said in findings:
-        print(
-            f"{level:<6}{about:<15}" + ("\n" + " " * 21).join(map(text.printable, said.split("\n")))
-        )
-    return int(any(finding.level == "FAULT" for finding in findings))
+        yield Finding("FAULT", "settings", str(error))
+    yield from (*_machine(chosen), _shared(), *_disks(chosen), *_programs(), logout())
+    if with_probe:
+        system = os.uname()
+        versions = f"tpython {version('tpython')}, Linux {system.release} {system.machine}"
+        yield Finding("ok", "versions", versions)
+        with suppress(TpythonError):  # It is among the findings above.
+            views = GpuReserver(load_machine(chosen, allowed_cpus()).gpus).look(chosen).views
+            yield from probe.run([view.gpu for view in views if view.state == "free"])
 
 
 def _machine(chosen: Settings) -> Iterator[Finding]:
@@ -56,7 +64,7 @@ def _machine(chosen: Settings) -> Iterator[Finding]:
         )
         return
     if not machine.gpus:
-        yield Finding("note", "driver", "no NVIDIA driver or GPU was found, so jobs run on the CPU")
+        yield Finding("note", "driver", "no NVIDIA or AMD GPU was found, so jobs run on the CPU")
         return
     yield Finding(
         "ok",
@@ -70,8 +78,11 @@ def _machine(chosen: Settings) -> Iterator[Finding]:
                 "FAULT",
                 "driver",
                 f"GPU {gpu.index} {problem}.\nIt is never picked; see nvidia-smi."
-                + _RENUMBERED * bool(gpu.problem),
+                + _RENUMBERED * gpu.sick,
             )
+    if quota := machine.hardware.quota:
+        words = f"{text.count(quota, 'CPU')}, which each job's thread counts are cut to"
+        yield Finding("note", "CPU quota", words)
     nodes = {core.node for core in machine.hardware.cores}
     if machine.crowded:
         yield Finding("note", "map", "there are fewer cores than GPUs, so some GPUs share a core")

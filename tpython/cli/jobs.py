@@ -29,8 +29,6 @@ def run(words: list[str]) -> int:
     if options.get("all"):
         ids = records.all_ids()
     else:
-        # Looking at the first ones moves any that have died to the list of finished jobs.
-        list(actions.readable(active[:_NEWEST]))
         ids = sorted({*active, *records.recently_finished(_NEWEST)})
     if options.get("json"):
         common.print_json_list("jobs", map(as_json, _submitted(ids, problems)))

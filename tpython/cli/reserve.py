@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from topology import driver
 from tpython.base import text, units
 from tpython.base.errors import usage
@@ -53,7 +55,10 @@ def run(words: list[str]) -> int:
     receipt = submit.submit([submit.spec_of(*resolve.resolve(typed))])
     assert receipt.detach
     job = receipt.detach()
-    gpus, variables = ",".join(map(str, job.gpus)), driver.current().environment(job.gpus)
+    gpus, variables = (
+        ",".join(map(str, job.gpus)),
+        driver.current().environment(job.gpus, os.environ),
+    )
     text.say(
         f"{text.name_gpus(job.gpus)} reserved for {units.show_time(seconds)}, "
         f"or until `tpython kill {job.id}`.\n"

@@ -32,7 +32,7 @@ VERBS = {
     "release": ("ID...", "let held jobs start"),
     "rerun": ("ID [flags] [-- ARGS]", "the same code, environment and arguments again"),
     "clean": ("[--older_than T]", "recover stranded outputs, and prune"),
-    "doctor": ("", "check this machine"),
+    "doctor": ("[--probe]", "check this machine"),
 }
 _FEWEST_OPEN_FILES = 32
 _TAKE_RANKS = ("exec", "sweep", "rerun")

@@ -35,6 +35,7 @@ def run(words: list[str]) -> int:
             if not options.get("watch"):
                 return 0
             print(end="", flush=True)
+            driver.current().let_go()
             time.sleep(1)
     from tpython.cli import tables
 
@@ -48,6 +49,7 @@ def run(words: list[str]) -> int:
         while True:
             screen = _screen(machine, reserver.look(chosen))
             live.update(screen, refresh=True) if console.is_terminal else console.print(screen)
+            driver.current().let_go()
             time.sleep(1)
 
 
@@ -66,6 +68,7 @@ def _print_json(machine: Machine, overview: Overview) -> None:
         return {
             "index": index,
             "name": view.gpu.name,
+            "vendor": view.gpu.vendor,
             "state": view.state,
             "users": [user_name(uid) for uid in view.uids],
             "memory_used_mib": view.used,

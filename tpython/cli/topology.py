@@ -17,7 +17,10 @@ _SOURCES = {
     "config": "the settings' cpu_map",
     "computed": "computed",
 }
-_LEGEND = "NVn: n NVLinks. PIX, PXB: PCIe switches. PHB, NODE: one node. SYS: across nodes."
+_LEGENDS = {
+    "nvidia": "NVn: n NVLinks. PIX, PXB: PCIe switches. PHB, NODE: one node. SYS: across nodes.",
+    "amd": "XGMI: one Infinity Fabric group. NODE: one node. SYS: across nodes.",
+}
 
 
 def run(words: list[str]) -> int:
@@ -30,6 +33,7 @@ def run(words: list[str]) -> int:
         {
             "index": gpu.index,
             "name": gpu.name,
+            "vendor": gpu.vendor,
             "numa": home,
             "cpus": cpulist.render(sysfs.cpus_of(share)),
         }
@@ -94,7 +98,7 @@ def _draw(machine: Machine) -> None:
             for label in (links.get((a, b), "-") for b in indices):
                 row += tables.plain(
                     f"{label:>{width}}",
-                    "green" if label.startswith("NV") else "dim" * (label == "SYS"),
+                    "green" if label.startswith(("NV", "XGMI")) else "dim" * (label == "SYS"),
                 )
             console.print(row, soft_wrap=True)
-        console.print(tables.plain(_LEGEND, "dim"))
+        console.print(tables.plain(_LEGENDS[machine.gpus[0].vendor], "dim"))

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from topology import cpulist
 from tpython.base import paths
-from tpython.command import arguments, ranks
-from tpython.model import Code, CpuShare, JobSpec, Placement, Plan, Program, Request
+from tpython.command import arguments, ranks, threads
+from tpython.model import Code, JobSpec, Placement, Plan, Program, Request
 
 
 def build(spec: JobSpec, placement: Placement, code: Code, port: int) -> Plan:
@@ -15,16 +15,28 @@ def build(spec: JobSpec, placement: Placement, code: Code, port: int) -> Plan:
     argv = [*code.runner, *plain_command(request, program, code.script, args)]
     env = dict(placement.devices)
     defaults: dict[str, str] = {}
+    notes = []
     if share := placement.rank_shares[0] if placement.rank_shares else placement.share:
-        defaults |= thread_counts(share)
+        defaults |= threads.counts(share)
+        notes.append(threads.excess_note(share, caller))
     elif placement.on_node and request.cpus and not request.ddp:
-        defaults["OMP_NUM_THREADS"] = str(request.cpus)
+        defaults |= threads.pool_size(request.cpus)
     if request.ddp:
         rank = ["sh", code.rank_script or f"{ranks.HERE}/rank.sh", *_pins(spec, placement), *argv]
         argv = ranks.launch(request, program, rank, port)
         defaults |= ranks.torchrun_defaults(request, program)
     if placement.share and placement.pinned:
         argv = ["taskset", "-c", cpulist.render(placement.share.cpus), *argv]
+    if (
+        placement.pinned
+        and (placement.share or request.ddp)
+        and (names := threads.bindings(caller))
+    ):
+        argv = ["env", *(word for name in names for word in ("-u", name)), *argv]
+        notes.append(
+            f"unset {' and '.join(names)} for the job, so that it stays on all of its cores. "
+            "--cpu_range none keeps your binding."
+        )
     if not request.basic:
         defaults["PYTHONUNBUFFERED"] = "1"  # Into a pipe, Python would hold prints back.
     if code.commit:
@@ -32,7 +44,8 @@ def build(spec: JobSpec, placement: Placement, code: Code, port: int) -> Plan:
     env |= {name: value for name, value in defaults.items() if name not in caller}
     if code.hook:
         env["PYTHONPATH"] = ":".join(filter(None, [code.hook, caller.get("PYTHONPATH")]))
-    return Plan(tuple(argv), env | dict(code.env), code.cwd, bool(request.ddp), tuple(changes))
+    env, said = env | dict(code.env), tuple(filter(None, notes))
+    return Plan(tuple(argv), env, code.cwd, bool(request.ddp), tuple(changes), said)
 
 
 def plain_command(request: Request, program: Program, script: str, args: list[str]) -> list[str]:
@@ -50,10 +63,6 @@ def plain_command(request: Request, program: Program, script: str, args: list[st
     return [*python, f"./{path}" if path.startswith("-") and path != "-" else path, *args]
 
 
-def thread_counts(share: CpuShare) -> dict[str, str]:
-    return {"OMP_NUM_THREADS": str(share.cores), "PYTHON_CPU_COUNT": str(len(share.cpus))}
-
-
 def _pins(spec: JobSpec, placement: Placement) -> list[str]:
     """The words that tell rank.sh where each rank runs."""
     ours = [
@@ -63,9 +72,9 @@ def _pins(spec: JobSpec, placement: Placement) -> list[str]:
         return [":".join(["ask", str(spec.request.ddp), *ours]), *paths.step()[:2]]
     if len(placement.rank_shares) < 2:
         return ["-"]
-    first, entries = thread_counts(placement.rank_shares[0]), []
+    first, entries = threads.counts(placement.rank_shares[0]), []
     for share in placement.rank_shares:
-        counts = thread_counts(share)
-        own = [f"{name}={counts[name]}" for name in ours if counts[name] != first[name]]
+        counts = threads.counts(share).items()
+        own = [f"{n}={v}" for n, v in counts if n not in spec.context.env and v != first.get(n)]
         entries.append(":".join([cpulist.render(share.cpus), *own]))
     return ["/".join(entries)]

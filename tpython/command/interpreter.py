@@ -6,14 +6,20 @@ import os
 import re
 import subprocess
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from tpython.base.errors import NOT_EXECUTABLE, NOT_FOUND, TpythonError
 
 # Finds torch's version file without importing torch, which takes seconds.
 _FIND_TORCH = (
-    "import importlib.util as u; s = u.find_spec('torch'); "
-    "print('\\ntorch at', s.origin) if s and s.origin else None"
+    "import importlib.util as u, sys; s = u.find_spec('torch'); "
+    "print('\\ntorch for', sys.version_info[1], 'at', s.origin) if s and s.origin else None"
 )
+
+
+class Versions(NamedTuple):
+    python: tuple[int, int]
+    torch: tuple[int, int]
 
 
 def locate(name: str, env: Mapping[str, str], cwd: str) -> str:
@@ -43,10 +49,8 @@ def find_python(env: Mapping[str, str], cwd: str) -> str | None:
     return None
 
 
-def ask_torch(
-    python: str, env: Mapping[str, str], cwd: str
-) -> Callable[[], tuple[int, int] | None]:
-    """Start asking. The returned function waits for the version, or None if there is no torch."""
+def ask_torch(python: str, env: Mapping[str, str], cwd: str) -> Callable[[], Versions | None]:
+    """Start asking. The returned function waits for the versions, or None if there is no torch."""
     process = subprocess.Popen(
         [python, "-c", _FIND_TORCH],
         executable=locate(python, env, cwd),
@@ -57,9 +61,11 @@ def ask_torch(
         stderr=subprocess.DEVNULL,
     )
 
-    def answer() -> tuple[int, int] | None:
-        found = re.search(r"^torch at (.+)$", os.fsdecode(process.communicate()[0]), re.MULTILINE)
-        return _version(os.path.join(cwd, os.path.dirname(found[1]))) if found else None
+    def answer() -> Versions | None:
+        found = re.search(r"(?m)^torch for (\d+) at (.+)$", os.fsdecode(process.communicate()[0]))
+        if not found:
+            return None
+        return Versions((3, int(found[1])), _version(os.path.join(cwd, os.path.dirname(found[2]))))
 
     return answer
 

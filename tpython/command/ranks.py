@@ -22,7 +22,7 @@ _EACH = (
 
 
 def launch(request: Request, program: Program, rank: Sequence[str], port: int) -> list[str]:
-    """The command `rank` under the launcher. Only torch before 1.9 needs the free `port`."""
+    """The command `rank` under the launcher. Only some old versions of torch need `port`."""
     if request.launcher == "direct":
         agent = f"{HERE}/direct.py"
         return [sys.executable, "-I", "-S", agent, str(request.ddp), f"{request.grace:g}", *rank]
@@ -33,6 +33,8 @@ def launch(request: Request, program: Program, rank: Sequence[str], port: int) -
     if request.nodes > 1:
         # The node's rank and the first node's address arrive as PET_ variables.
         meeting = [f"--nnodes={request.nodes}"]
+    elif program.static_rendezvous:
+        meeting = ["--master_addr=127.0.0.1", f"--master_port={port}"]
     else:
         # Port 0 lets the kernel choose. Older versions of --standalone all use one port.
         meeting = ["--rdzv_backend=c10d", "--rdzv_endpoint=localhost:0"]

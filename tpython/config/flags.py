@@ -129,6 +129,7 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
             _cpu_range,
             "the GPUs' cores, no pinning, or these CPUs",
         ),
+        Flag("cpus", "N", at_least(1), "only N CPUs; with --slurm, on each node"),
     ),
     "Code and environment": (
         _toggle("new_dir", "freeze the code (default 1)"),
@@ -166,7 +167,6 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         switch("slurm", "submit to SLURM, and print the job's id"),
         Flag("time", "T", limit, "the time limit"),
         Flag("nodes", "N", at_least(1), "nodes; --ddp and --ngpus count per node"),
-        Flag("cpus", "N", at_least(1), "CPUs on each node"),
         Flag("mem", "SIZE", units.parse_size, "memory on each node"),
         Flag("partition", "NAME", line, "as for sbatch"),
         Flag("account", "NAME", line, "as for sbatch"),

@@ -15,6 +15,8 @@ from tpython.model import Policy, Settings
 PROJECT_FILE = ".tpython.toml"
 # A project's file may come from a stranger's repository.
 _NOT_FOR_PROJECTS = ("force", "notify", "gpus", "strip_gpus", "sbatch")
+_NAME_LISTS = ("meta_scripts", "desktop_programs")
+_OTHERS = ("gpu_order", "launch", "workspace", "cpu_map", "slurm")
 _QUANTITIES = {
     "idle_gpu_mem": units.parse_size,
     "usable_gpu_mem": units.parse_size,
@@ -77,14 +79,11 @@ def _refuse_untrusted(path: str, names: list[str]) -> None:
 
 
 def _read(table: Table) -> dict[str, Any]:
-    table.allow(
-        [*_QUANTITIES, "meta_scripts", "gpu_order", "launch", "workspace", "cpu_map", "slurm"]
-    )
+    table.allow([*_QUANTITIES, *_NAME_LISTS, *_OTHERS])
     fields: dict[str, Any] = {
         key: table.convert(key, parse) for key, parse in _QUANTITIES.items() if key in table.data
     }
-    if "meta_scripts" in table.data:
-        fields["meta_scripts"] = table.items("meta_scripts", str)
+    fields |= {key: table.items(key, str) for key in _NAME_LISTS if key in table.data}
     if "gpu_order" in table.data:
         order = fields["gpu_order"] = table.items("gpu_order", int)
         if not order or len(set(order)) < len(order) or min(order) < 0:

@@ -12,7 +12,7 @@ from tpython.backends import protocol
 from tpython.backends.protocol import Whereabouts
 from tpython.base import paths, store
 from tpython.base.errors import CANNOT_START, TpythonError
-from tpython.jobs import records, submissions
+from tpython.jobs import former_hosts, records, submissions
 from tpython.jobs.records import Job
 from tpython.jobs.submissions import Submission
 
@@ -87,13 +87,19 @@ def kill(job_ids: Sequence[int], grace: float | None, reason: str = "stopped by 
 
 def set_held(job_ids: Sequence[int], held: bool) -> int:
     """Returns how many have changed."""
-    others = (job for job in current(job_ids) if job.state == ("queued" if held else "held"))
+    others = (job for job in current(job_ids) if _changes_with(job, held))
     count = 0
     while some := list(islice(others, _AT_ONCE)):
         count += sum(
             backend.set_held(jobs, held) for backend, jobs in protocol.by_backend(some).items()
         )
     return count
+
+
+def _changes_with(job: Job, held: bool) -> bool:
+    if job.state == "queued" and not held and job.host not in protocol.reachable_hosts():
+        return former_hosts.is_abandoned(job)  # Releasing it takes it over.
+    return job.state == ("queued" if held else "held")
 
 
 def wait(job_ids: Sequence[int], progress: Callable[[list[int]], bool] | None = None) -> None:

@@ -23,6 +23,7 @@ class GpuNeed(NamedTuple):
     usable: int | None = None
     force: bool = False
     joins_own: bool = False
+    cpus: int = 0  # How many CPUs of those GPUs it takes, if not all.
 
 
 class Verdict(NamedTuple):

@@ -7,12 +7,28 @@ in them is trusted.
 from __future__ import annotations
 
 import json
+import os
 import time
+import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
-from tpython.base import store
+from tpython.base import paths, store
 from tpython.base.text import printable
+
+# Added to the uid of our namesake in another container, who is another person. Both are often root.
+ELSEWHERE = 1 << 32
+
+
+@cache
+def own_container() -> str:
+    """Differs between containers that share the claims' folder, and says nothing else of them."""
+    processes = ""
+    with suppress(OSError):
+        processes = os.readlink("/proc/self/ns/pid")
+    return f"{zlib.crc32(os.fsencode(paths.hostname() + processes)):08x}"
 
 
 class Booking(NamedTuple):
@@ -37,6 +53,7 @@ class Claim(NamedTuple):
     since: float = 0
     booking: Booking = Booking()
     cpus: tuple[int, ...] = ()
+    container: str = ""
     # These two come from the file's name and owner.
     tag: str = ""
     uid: int = -1
@@ -52,6 +69,7 @@ class Waiter(NamedTuple):
     since: float = 0
     turn: float = 0
     reason: str = ""
+    container: str = ""
     tag: str = ""
     uid: int = -1
 
@@ -63,6 +81,7 @@ def encode(notice: Claim | Waiter | Booking, uuids: Sequence[str] = ()) -> bytes
     data = {name: value for name, value in store.pack(notice).items() if name not in ("tag", "uid")}
     if not isinstance(notice, Booking):
         data["gpus"] = [uuids[index] for index in notice.gpus]
+        data["container"] = own_container()
     return json.dumps({"version": store.VERSION, **data}).encode() + b"\n"
 
 
@@ -83,7 +102,7 @@ def decode(kind: type[Notice], content: bytes, index_of: Mapping[str, int]) -> N
         )
         cpus = data.get("cpus")
         fields["cpus"] = tuple(c for c in cpus if type(c) is int) if isinstance(cpus, list) else ()
-    return kind(gpus, **fields) if gpus else None
+    return kind(gpus, **fields) if gpus or fields.get("cpus") else None
 
 
 def decode_booking(content: bytes) -> Booking | None:
@@ -111,3 +130,9 @@ def _checked(defaults: Mapping[str, object], data: Mapping[str, Any]) -> dict[st
         elif type(default) is int and isinstance(value, (int, float)) and 0 <= value < 1e12:
             fields[name] = value if name in ("since", "turn") else int(value)
     return fields
+
+
+def signed(notice: Notice, tag: str, uid: int) -> Notice:
+    """The notice with what its file's name and owner say."""
+    namesake = uid == os.getuid() and notice.container not in ("", own_container())
+    return notice._replace(tag=tag, uid=uid + ELSEWHERE * namesake)

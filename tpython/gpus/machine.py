@@ -42,12 +42,9 @@ def look_again() -> bool:
 
 @cache
 def read_hardware(with_gpus: bool = True) -> Hardware:
-    other_tree = os.environ.get("TPYTHON_SYSFS")
-    root = other_tree or "/sys"
-    cores = sysfs.read_cores(root)
-    if not cores and other_tree:
+    root = sysfs.root()
+    if not (cores := sysfs.read_cores(root, cpulist.parse(allowed_cpus()))):
         raise usage(f"TPYTHON_SYSFS names {root}, which lists no CPUs.", "Unset it, or correct it.")
-    cores = cores or tuple(sysfs.Core(0, 0, 0, (cpu,)) for cpu in sorted(os.sched_getaffinity(0)))
     try:
         return machine.read_hardware(root, cores, driver.current().gpus() if with_gpus else ())
     except DriverError as error:

@@ -3,13 +3,27 @@
 from __future__ import annotations
 
 import os
+import re
+import threading
 import time
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from topology import driver
 from topology.driver import Gpu
 from tpython.process import tree
+
+_one_at_a_time = threading.Lock()
+
+
+@contextmanager
+def asking() -> Iterator[None]:
+    """Let go of the driver afterwards, since a GPU that anyone has open cannot be reset."""
+    with _one_at_a_time:
+        try:
+            yield
+        finally:
+            driver.current().let_go()
 
 
 class Meter:
@@ -36,7 +50,8 @@ class Meter:
             strangers = (process for process in everyone if process not in own)
             if self.alone and not memory and not any(tree.birth(p.pid) for p in strangers):
                 # In a container NVML's pids are the host's, or missing. WSL gives no sizes.
-                memory = driver.current().usage(gpu).used_mib or 0
+                usage = driver.current().usage(gpu)
+                memory = max(0, (usage.used_mib or 0) - usage.drivers_mib)
             self.had_company |= len(own) < len(everyone)
             self.peak = max(self.peak, memory)
             if memory and with_load:
@@ -64,13 +79,12 @@ class Meter:
 def holders(gpus: Sequence[Gpu], pids: Iterable[int]) -> set[int]:
     """Those of `pids` that hold a GPU. The device files tell where NVML's pids are the host's."""
     usable = (gpu.index for gpu in gpus if not gpu.problem)
-    listed = {
-        process.pid for index in usable for process in driver.current().processes(index) or ()
-    }
-    return {pid for pid in pids if pid in listed or _has_cuda_open(pid)}
+    with asking():
+        listed = {p.pid for index in usable for p in driver.current().processes(index) or ()}
+    return {pid for pid in pids if pid in listed or _has_gpu_open(pid)}
 
 
-def _has_cuda_open(pid: int) -> bool:
+def _has_gpu_open(pid: int) -> bool:
     with suppress(OSError), open(f"/proc/{pid}/maps", "rb") as file:
-        return b"/dev/nvidia-uvm" in file.read()
+        return bool(re.search(b"/dev/(nvidia-uvm|kfd)", file.read()))
     return False

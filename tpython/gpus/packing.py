@@ -15,8 +15,8 @@ _UNKNOWN_PARTS = 4
 
 
 def capacity(view: GpuUsage, usable: int | None) -> int:
-    """0 if the GPU has no memory of its own, and the settings give no size."""
-    total = view.gpu.memory_mib
+    """What jobs may book. 0 if the GPU has no memory of its own, and no size is set."""
+    total = view.gpu.memory_mib and view.gpu.memory_mib - view.gpu.reserved_mib
     return min(total, usable) if total and usable else total or usable or 0
 
 

@@ -12,6 +12,8 @@ Quality = tuple[int, ...]
 
 
 def strength(label: str | None) -> int:
+    if label == "XGMI":
+        return len(_PCIE) + 1
     if label and label.startswith("NV"):
         return len(_PCIE) + int(label[2:])
     return _PCIE.index(label) + 1 if label in _PCIE else 0

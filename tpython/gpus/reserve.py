@@ -12,7 +12,7 @@ from topology.driver import Gpu
 from topology.machine import Machine
 from topology.shares import Share
 from tpython.base import paths
-from tpython.gpus import admission, packing
+from tpython.gpus import admission, cores, packing
 from tpython.gpus.admission import GpuNeed, Verdict
 from tpython.gpus.claims import Booking, Claim, Waiter
 from tpython.gpus.shared_folder import Published, SharedFolder
@@ -21,7 +21,7 @@ from tpython.model import Settings
 
 
 class Grant(NamedTuple):
-    """The GPUs that a job has got. `shares` holds its cores on each."""
+    """The GPUs that a job has got. `shares` holds its cores on each, or else its --cpus."""
 
     gpus: tuple[int, ...] = ()
     shares: tuple[Share, ...] = ()
@@ -53,10 +53,7 @@ class GpuReserver:
         claims, waiters = self.folder.read()
         waiters = [w for w in waiters if not (self.waiter and w.tag == self.waiter.tag)]
         unasked = {gpu for claim in claims for gpu in claim.gpus if unclaimed_only}
-        views = [
-            GpuUsage(g) if g.index in unasked else observe(g, settings.idle_gpu_mem)
-            for g in self.gpus
-        ]
+        views = [GpuUsage(g) if g.index in unasked else observe(g, settings) for g in self.gpus]
         return Overview(with_claims(views, claims), waiters)
 
     def decide(
@@ -85,7 +82,7 @@ class GpuReserver:
             gpus=grant.gpus,
             since=time.time(),
             booking=need.booking,
-            cpus=tuple(sorted(cpus)) if need.booking.packs else (),
+            cpus=tuple(sorted(cpus)),
         )
         published = self.folder.publish(claim)
         # Look again after publishing: of two racers, the later one always sees the other.
@@ -138,11 +135,23 @@ def offer(need: GpuNeed, verdict: Verdict, overview: Overview, machine: Machine)
     """What the job would get, with nothing claimed."""
     gpus = verdict.gpus or ()
     shares = [machine.shares[gpu] for gpu in gpus]
-    if need.booking.packs:
+    if need.cpus:
+        others = (claim for gpu in gpus for claim in overview.views[gpu].claims)
+        shares = list(cores.least_used(shares, need.cpus, others))
+    elif need.booking.packs:
         views = [overview.views[gpu] for gpu in gpus]
         shares = [
             packing.cores_for(share, need.booking, packing.capacity(on, need.usable), on.claims)
             for share, on in zip(shares, views, strict=True)
         ]
     company = any(overview.views[gpu].claims for gpu in gpus)
-    return Grant(gpus, tuple(shares), None, verdict.reason, need.booking, company)
+    notes = [verdict.reason]
+    if sick := [gpu for gpu in machine.gpus if gpu.sick and gpu.index < max(gpus, default=0)]:
+        notes.append(
+            f"GPU {sick[0].index} {sick[0].problem}, which may shift CUDA's numbers. "
+            "So the job is given its GPUs by UUID."
+        )
+    if (got := sum(len(core.cpus) for share in shares for core in share)) < need.cpus:
+        notes.append(f"--cpus asks for {need.cpus}, and these GPUs' share has only {got}.")
+    notice = "\n".join(filter(None, notes))
+    return Grant(gpus, tuple(shares), None, notice, need.booking, company)

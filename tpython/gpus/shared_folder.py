@@ -80,9 +80,8 @@ class SharedFolder:
         self.root = paths.shared()
         self.own = ""
         self.private = False
-        self.dead: set[tuple[str, int]] = (
-            set()
-        )  # A claim that has lost its lock never gets it back.
+        # A claim that has lost its lock never gets it back.
+        self.dead: set[tuple[str, int]] = set()
 
     def folders(self) -> list[str]:
         """Everyone's, and the private one that stands in where the shared folder cannot be used."""
@@ -98,10 +97,11 @@ class SharedFolder:
                 tag, _, kind = name.partition(".")
                 if kind == "wait":
                     if waiter := claims.decode(Waiter, content, self.index_of):
-                        waiters.append(waiter._replace(tag=tag, uid=uid))
+                        waiters.append(claims.signed(waiter, tag, uid))
                 elif claim := claims.decode(Claim, content, self.index_of):
                     booking = claims.decode_booking(use) if use and claim.booking.packs else None
-                    found.append(claim._replace(tag=tag, uid=uid, booking=booking or claim.booking))
+                    claim = claim._replace(booking=booking or claim.booking)
+                    found.append(claims.signed(claim, tag, uid))
         return found, waiters
 
     def publish(self, notice: Claim | Waiter) -> Published:
@@ -116,7 +116,7 @@ class SharedFolder:
                 self.private = True
                 text.say(
                     f"cannot publish claims in {self.root} ({error.strerror}), so other users see "
-                    "this job through NVML alone. TPYTHON_SHARED_DIR names another folder."
+                    "this job through the driver alone. TPYTHON_SHARED_DIR names another folder."
                 )
         return _publish(paths.private(f"{paths.host()}/claims"), name, content)
 

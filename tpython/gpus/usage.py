@@ -1,4 +1,4 @@
-"""What each GPU is doing: the claims on it, and what NVML sees."""
+"""What each GPU is doing: the claims on it, and what the driver sees."""
 
 from __future__ import annotations
 
@@ -10,12 +10,16 @@ from topology import driver
 from topology.driver import Gpu, GpuProcess, Usage
 from tpython.base import units
 from tpython.base.text import printable
-from tpython.gpus.claims import Claim
+from tpython.gpus.claims import ELSEWHERE, Claim
+from tpython.model import Settings
 from tpython.process import tree
+
+_LONGEST_NAME = 15  # The kernel cuts a program's name there.
+_LARGEST_HIDDEN_DESKTOP = 1024  # MiB. A container cannot see the name of its host's display server.
 
 
 class Holder(NamedTuple):
-    """A compute process. `uid` is None if it is hidden from us; `tag` names its run, if any."""
+    """A process on a GPU. `uid` is None if it is hidden from us; `tag` names its run, if any."""
 
     pid: int
     memory: int | None
@@ -58,12 +62,26 @@ class GpuUsage(NamedTuple):
         return [uid for uid in dict.fromkeys(owners) if uid is not None]
 
 
-def observe(gpu: Gpu, idle_mib: int) -> GpuUsage:
-    """Ask NVML, after reading the claims: a job that ends in between is then never missed."""
+def observe(gpu: Gpu, settings: Settings) -> GpuUsage:
+    """Ask the driver, after reading the claims: a job that ends in between is never missed."""
     usage = Usage() if gpu.problem else driver.current().usage(gpu.index)
-    holders = tuple(_holder(process) for process in usage.processes or ())
-    loaded = (usage.used_mib or 0) - usage.graphics_mib > idle_mib
+    computing = {process.pid for process in usage.processes or ()}
+    drawing = [process for process in usage.graphics if process.pid not in computing]
+    others, desktop_mib = [], 0
+    for process in (*(usage.processes or ()), *drawing):
+        if _is_desktop(process, process in drawing, settings.desktop_programs):
+            desktop_mib += process.memory_mib or 0
+        else:
+            others.append(process)
+    loaded = (usage.used_mib or 0) - desktop_mib - usage.drivers_mib > settings.idle_gpu_mem
+    holders = tuple(_holder(p) for p in others if loaded or p.pid in computing)
     return GpuUsage(gpu, usage.used_mib, holders, (), usage.processes is not None, loaded)
+
+
+def _is_desktop(process: GpuProcess, only_draws: bool, programs: Sequence[str]) -> bool:
+    if name := tree.program_of(process.pid):
+        return any(name == program[:_LONGEST_NAME] for program in programs)
+    return only_draws and (process.memory_mib or 0) <= _LARGEST_HIDDEN_DESKTOP
 
 
 def with_claims(views: Iterable[GpuUsage], claims: Sequence[Claim]) -> list[GpuUsage]:
@@ -86,6 +104,8 @@ def _holder(process: GpuProcess) -> Holder:
 def user_name(uid: int | None) -> str:
     import pwd
 
+    if uid is not None and uid >= ELSEWHERE:
+        return f"{user_name(uid - ELSEWHERE)} in another container"
     try:
         return "an unknown user" if uid is None else printable(pwd.getpwuid(uid).pw_name)
     except KeyError:
@@ -107,5 +127,9 @@ def describe(view: GpuUsage) -> str:
     if claims:
         return f"is reserved by {user_name(claims[0].uid)} (job {claims[0].job}, {claims[0].name})"
     if view.loaded:
-        return f"has {units.show_size(view.used or 0)} in use by a process that is not visible here"
+        size = units.show_size(view.used or 0)
+        return (
+            f"has {size} in use by a process that is not visible here "
+            "(if that is normal for it, raise idle_gpu_mem in the settings)"
+        )
     return "cannot be checked: the driver does not list its processes"

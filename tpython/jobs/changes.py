@@ -6,6 +6,7 @@ import os
 import signal
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 
 from tpython.base import environment, locks, paths, store
 from tpython.process import tree
@@ -23,8 +24,13 @@ def changes_path() -> str:
     return f"{folder()}/changes"
 
 
-def lock_path() -> str:
-    return f"{paths.host()}/dispatcher.lock"
+def lock_path(host: str = "") -> str:
+    return f"{paths.host(host)}/dispatcher.lock"
+
+
+def boot_path(host: str = "") -> str:
+    """Says on which kernel the host's jobs were queued. See former_hosts.py."""
+    return f"{paths.host(host)}/boot"
 
 
 def reasons_path() -> str:
@@ -35,8 +41,15 @@ def announce(job_ids: Iterable[int]) -> None:
     """Tell the dispatcher of these jobs, and start it if need be."""
     paths.private(folder())
     _append(job_ids, os.O_CREAT)
+    _note_boot()
     _end_outdated_dispatcher()
     revive()
+
+
+@cache
+def _note_boot() -> None:
+    with suppress(OSError):
+        store.write_bytes(boot_path(), tree.boot_id().encode())
 
 
 def expect() -> None:

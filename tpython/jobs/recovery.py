@@ -1,11 +1,11 @@
-"""Put right the records of this host's jobs whose keeper or launcher has died."""
+"""Put right the records of jobs whose keeper or launcher has died."""
 
 from __future__ import annotations
 
 from contextlib import suppress
 
 from tpython.base import locks, paths, store, text
-from tpython.jobs import lifecycle, records
+from tpython.jobs import former_hosts, lifecycle, records
 from tpython.jobs.records import Job
 from tpython.process import tree
 
@@ -16,9 +16,14 @@ ORPHANED = "its keeper was killed, so its output is no longer logged"
 def settle(job: Job, why: str = "its keeper died, or the machine restarted") -> Job:
     """The job's true record. One whose processes live on without a keeper stays running."""
     waits = job.state in ("queued", "held") and not job.foreground
-    if waits or job.host != paths.hostname() or (job.finished and not records.is_active(job)):
+    if waits or job.host == paths.CLUSTER or (job.finished and not records.is_active(job)):
         return job
-    with suppress(OSError), lifecycle.own(job.id) as orphan:  # On a full disk, a later look will.
+    if job.host != paths.hostname():
+        if not former_hosts.is_abandoned(job):
+            return job
+        why = f"its host {job.host} is gone"
+    # On a full disk, a later look will.
+    with suppress(OSError), lifecycle.own(job.id, job.host) as orphan:
         if orphan and orphan.job.finished:
             orphan.clean_up()
         elif orphan and orphan.job.state == "running":

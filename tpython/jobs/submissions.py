@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -81,9 +82,22 @@ def read(token: str) -> Submission:
         return store.unpack(Submission, data, context=context, workspace=workspace)
 
 
-@lru_cache(maxsize=8)
+def amend(token: str, **fields: object) -> None:
+    """Change some of a stored submission's plain fields, and keep its version."""
+    with open(path := f"{paths.submission(token)}/submission.json", "rb") as file:
+        store.write(path, json.load(file) | fields, durable=True)
+
+
 def read_cached(token: str) -> Submission:
     """For a process that handles many jobs of one submission."""
+    with suppress(OSError):
+        info = os.stat(f"{paths.submission(token)}/submission.json")
+        return _read_once(token, info.st_ino, info.st_mtime_ns)
+    return read(token)
+
+
+@lru_cache(maxsize=8)
+def _read_once(token: str, *_form: int) -> Submission:
     return read(token)
 
 

@@ -128,9 +128,11 @@ def check(spec: JobSpec) -> Callable[[], Program]:
                 f"torchrun needs torch, which {where} does not have.",
                 "Activate the job's environment, or add --launcher direct.",
             )
-        old = bool(found and found < (1, 9))
+        old = bool(found and found.torch < (1, 9))
         if old and request.nodes > 1:
             raise TpythonError("several nodes need torch 1.9 or later.", "Upgrade torch.")
-        return program._replace(old_torch=old, early_torchrun=bool(found and found < (2, 4)))
+        early = bool(found and found.torch < (2, 4))
+        static = bool(found and found.python >= (3, 12) and (2, 2) <= found.torch < (2, 4))
+        return program._replace(old_torch=old, early_torchrun=early, static_rendezvous=static)
 
     return answer

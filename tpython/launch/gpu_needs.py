@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from topology import cpulist, driver, sysfs
-from topology.driver import Gpu
+from topology.driver import DriverError, Gpu
 from topology.machine import Machine
 from tpython.base import text, units
 from tpython.base.environment import JOB_ID
@@ -109,12 +109,16 @@ def need_of(request: Request, context: Context, machine: Machine) -> GpuNeed:
     )
     usable = context.settings.usable_gpu_mem
     foreground = not (request.queue or request.wait)
-    base = GpuNeed(0, (), booking=booking, usable=usable, force=request.force)
+    base = GpuNeed(0, (), booking=booking, usable=usable, force=request.force, cpus=request.cpus)
     if words is not None:
         among = named_gpus(words, gpus)
         for index in among:
             if fault := _fault(gpus[index], request, base):
                 raise TpythonError(f"GPU {index} {fault}.", "Name another, or leave out --gpus.")
+        try:
+            driver.current().environment(among, context.env)
+        except DriverError as error:
+            raise usage(f"{error}.", "Unset it, or name another GPU.") from None
         # With a size, joining would pass over the very check that was asked for.
         joins = foreground and not (request.gpu_mem or request.per_gpu)
         need = base._replace(count=len(among), among=among, named=True, joins_own=joins)
@@ -125,6 +129,13 @@ def need_of(request: Request, context: Context, machine: Machine) -> GpuNeed:
         if foreground and JOB_ID in context.env and len(need.among) == need.count:
             need = need._replace(named=True, joins_own=True)  # A job's own GPUs, from within.
     check_ranks(request, need.count)
+    sizes = sorted((len(sysfs.cpus_of(machine.shares[i])) for i in need.among), reverse=True)
+    if request.cpus > (most := sum(sizes[: need.count])):
+        raise usage(
+            f"--cpus asks for {request.cpus}, and the share of "
+            f"{text.count(need.count, 'GPU')} has {most} at most.",
+            "Ask for fewer, or name CPUs with --cpu_range. `tpython topology` shows the shares.",
+        )
     return need
 
 
@@ -135,15 +146,16 @@ def _any_of(request: Request, context: Context, gpus: Sequence[Gpu], need: GpuNe
         limits.append("gpu_order")
     variable, visible = driver.current().inherited(context.env)
     if visible:
+        setting = f"{variable}={context.env[variable]}"
         try:
             inherited = named_gpus([visible.replace(" ", "")], gpus)
         except (TpythonError, ValueError):
             raise usage(
-                f"{variable}={visible} does not name this machine's GPUs, each once.",
+                f"{setting} does not name this machine's GPUs, each once.",
                 "Correct it, unset it, or give --gpus.",
             ) from None
         among = [index for index in inherited if index in among]
-        limits.append(f"{variable}={visible}")
+        limits.append(setting)
     faults = {index: _fault(gpus[index], request, need) for index in among}
     among = [index for index in among if not faults[index]]
     most = max(Counter(gpus[index].name for index in among).values(), default=0)
@@ -164,7 +176,8 @@ def _fault(gpu: Gpu, request: Request, need: GpuNeed) -> str:
         return gpu.problem
     if request.gpu_type.lower() not in gpu.name.lower():
         return f"is a {gpu.name}, which is no {request.gpu_type}"
-    size = packing.capacity(GpuUsage(gpu), need.usable)
+    # A job that declares the whole GPU still runs, alone.
+    size = packing.capacity(GpuUsage(gpu._replace(reserved_mib=0)), need.usable)
     if size and need.booking.memory > size:
         asked = units.show_size(need.booking.memory)
         return f"has {units.show_size(size)} to give, less than {asked}"
@@ -178,7 +191,7 @@ def _without_gpus(request: Request) -> GpuNeed:
     flag = "--gpus" if words else "--ngpus" if request.ngpus else "--gpu_type"
     if not (request.force or request.prints_only):
         raise TpythonError(
-            "GPUs are asked for, but this machine has none (no NVIDIA driver was found).",
+            "GPUs are asked for, but this machine has none (no NVIDIA or AMD GPU was found).",
             f"Leave out {flag} to run on the CPU, or add --force to run as if they were there.",
         )
     among = named_gpus(words, ()) if words else tuple(range(request.ngpus or request.ddp or 1))
@@ -195,13 +208,16 @@ def check_ranks(request: Request, count: int) -> None:
 
 
 def _check_cpus(request: Request, machine: Machine) -> None:
-    if request.cpu_range not in ("parse_gpus", "none"):
-        allowed = sysfs.cpus_of(machine.cores)
-        if missing := cpulist.parse(request.cpu_range) - allowed:
-            raise usage(
-                f"--cpu_range names CPUs {cpulist.render(missing)}, which cannot be used here.",
-                f"Choose among {cpulist.render(allowed)}.",
-            )
+    allowed = sysfs.cpus_of(machine.cores)
+    if request.cpus > len(allowed):
+        cause = f"--cpus asks for {request.cpus}, and only {len(allowed)} can be used here."
+        raise usage(cause, "Ask for fewer.")
+    named = "" if request.cpu_range in ("parse_gpus", "none") else request.cpu_range
+    if missing := cpulist.parse(named) - allowed:
+        raise usage(
+            f"--cpu_range names CPUs {cpulist.render(missing)}, which cannot be used here.",
+            f"Choose among {cpulist.render(allowed)}.",
+        )
 
 
 def note_on_machine(request: Request, context: Context, machine: Machine, wanted: GpuNeed) -> str:

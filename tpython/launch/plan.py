@@ -10,7 +10,8 @@ from tpython.model import Code, JobSpec, Placement, Plan
 
 
 def make_plan(spec: JobSpec, placement: Placement, code: Code) -> Plan:
-    plan = build(spec, placement, code, _free_port() if spec.program.old_torch else 0)
+    needs_port = spec.program.old_torch or spec.program.static_rendezvous
+    plan = build(spec, placement, code, _free_port() if needs_port else 0)
     if not (spec.request.shell or spec.request.conda_env):
         return plan
     # A printed plan must also set what those two flags have changed.

@@ -19,7 +19,10 @@ from tpython.workspace.in_job import commands
 def one_line(spec: JobSpec, placement: Placement, here: str) -> str:
     if spec.program.probes:
         text.say("this line lacks what --write_metas would add; --taskset_debug asks the script.")
-    return shell.one_line(make_plan(spec, placement, Code(spec.context.cwd)), here) + "\n"
+    plan = make_plan(spec, placement, Code(spec.context.cwd))
+    for note in plan.notes:
+        text.say(note)
+    return shell.one_line(plan, here) + "\n"
 
 
 def freezing(spec: JobSpec, commit: str = "") -> tuple[Code, list[str]]:

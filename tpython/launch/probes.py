@@ -68,4 +68,4 @@ def _frozen(job: Job, submission: Submission) -> JobSpec:
 
 
 def _environment(spec: JobSpec, gpus: Sequence[int]) -> Env:
-    return spec.context.env | driver.current().environment(gpus[:1])
+    return spec.context.env | driver.current().environment(gpus[:1], spec.context.env)

@@ -14,7 +14,7 @@ from tpython.gpus.machine import allowed_cpus
 from tpython.model import Context, Env, Request
 
 _ONLY_FOR_SLURM = (
-    "nodes partition account qos constraint nodelist exclude comment cpus mem requeue sbatch"
+    "nodes partition account qos constraint nodelist exclude comment mem requeue sbatch"
 ).split()
 _NOT_FOR_SLURM = ("gpu_mem", "per_gpu", "retries", "kill_after")
 
@@ -41,6 +41,8 @@ def resolve(
     if options.get("slurm") and config.policy:
         # The partition is chosen later, since the site's rules come before its default.
         options = flags.overlay(config.policy.defaults | {"partition": ""}, options)
+    if not (options.get("slurm") or "cpus" in given or (inherited and not inherited["slurm"])):
+        options.pop("cpus", None)  # A default is meant for SLURM.
     request = _check(Request(**options), given)
     cwd = _here()
     if env is None:
@@ -112,6 +114,8 @@ def _check(request: Request, given: Options) -> Request:
         raise usage("--hold and --wait exclude each other.", "Leave out --wait.")
     if (request.hold or request.after) and not request.wait:
         request = request._replace(queue=True)
+    if given.get("cpus") and request.cpu_range != "parse_gpus" and not request.slurm:
+        raise usage("--cpus and --cpu_range both choose the CPUs.", "Give one of them.")
     if request.cwd == "copy" and not request.new_dir:
         raise usage(
             "--cwd copy needs a copy, which --new_dir 0 turns off.", "Leave out one of them."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -25,6 +26,16 @@ def raise_on_ending() -> None:
         hold_back()  # A second one must not cut the clearing up short.
         raise Stopped(number)
 
+    def send_again(lost: sys.UnraisableHookArgs) -> None:
+        """Python drops an exception in a finalizer or a weak reference's callback."""
+        if not isinstance(stopped := lost.exc_value, Stopped):
+            sys.__unraisablehook__(lost)
+            return
+        signal.signal(signal.SIGALRM, lambda *_: os.kill(os.getpid(), stopped.number))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, ENDING)
+        signal.setitimer(signal.ITIMER_REAL, 0.001)
+
+    sys.unraisablehook = send_again
     for number in ENDING:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, stop)

@@ -38,7 +38,7 @@ def _stat(pid: int) -> list[bytes]:
 def birth(pid: int) -> str:
     """Tells a process from any other that has had or will have its pid. Empty once it has ended."""
     fields = _stat(pid)
-    return f"{_boot()}/{fields[19].decode()}" if fields and fields[0] != b"Z" else ""
+    return f"{boot_id()}/{fields[19].decode()}" if fields and fields[0] != b"Z" else ""
 
 
 def is_dying(pid: int) -> bool:
@@ -54,7 +54,7 @@ def is_stopped(pid: int) -> bool:
 
 
 @cache
-def _boot() -> str:
+def boot_id() -> str:
     with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
         return file.read(8)
     return ""
@@ -83,10 +83,15 @@ def _words(pid: int) -> list[str]:
         return []
 
 
-def name_of(pid: int) -> str:
+def program_of(pid: int) -> str:
+    """Empty if the process is hidden, or has gone."""
     with suppress(OSError), open(f"/proc/{pid}/comm", errors="replace") as file:
-        return f"{file.read().strip()} (pid {pid})"
-    return f"pid {pid}"
+        return file.read().strip()
+    return ""
+
+
+def name_of(pid: int) -> str:
+    return f"{program} (pid {pid})" if (program := program_of(pid)) else f"pid {pid}"
 
 
 def tag_of(pid: int) -> str:

@@ -98,13 +98,6 @@ def _offer_usr1() -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _hurry_agent() -> None:
-    """torchrun's agent runs no code of the user's, and collecting garbage slows its import."""
-    words = getattr(sys, "orig_argv", [])
-    if words[1:3] == ["-m", "torch.distributed.run"] and "--no_python" in words:
-        __import__("gc").set_threshold(100_000)
-
-
 def _watch_links(folder: str) -> None:
     """Record which of the copy's links the job destroys (-), and where it moves them (>)."""
 
@@ -164,7 +157,6 @@ def switch_off() -> None:
 
 def finish(hook_folder: str) -> None:
     """Do what every job needs, then step aside for the environment's own `sitecustomize`."""
-    _hurry_agent()
     if "SLURM_JOB_ID" in os.environ:
         _offer_usr1()
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != hook_folder]

@@ -11,13 +11,16 @@ from functools import cache, partial
 from tpython.backends.protocol import Whereabouts
 from tpython.base import paths, store
 from tpython.base.errors import TpythonError
-from tpython.jobs import changes, lifecycle, records, recovery
+from tpython.jobs import changes, former_hosts, lifecycle, records, recovery
 from tpython.jobs.records import Job
 from tpython.process import tree
 
 
 class LocalBackend:
-    """A home folder may be shared, so `host` can be another machine, whose jobs are only shown."""
+    """A home folder may be shared, so `host` can be another machine, whose jobs are only shown.
+
+    If that host has gone, its jobs can be ended, or taken over by `release`.
+    """
 
     look_every, keeps_tally = 1.0, True
 
@@ -33,31 +36,37 @@ class LocalBackend:
 
     def locate(self, job: Job) -> Whereabouts:
         reason, place = job.reason, "" if self.is_here else f"on {self.host}"
-        if job.state == "held":
+        if not self.is_here and job.state == "queued" and former_hosts.is_abandoned(job):
+            reason, place = f"{self.host} is gone; `tpython release {job.id}` runs it here", ""
+        elif job.state == "held":
             reason = reason or "until released"
         elif job.state == "queued" and not job.foreground:
             reason, place = place or self.reasons().get(job.submission) or changes.idle_reason(), ""
         return Whereabouts(reason, self.host, place)
 
     def _refuse_elsewhere(self, jobs: Sequence[Job], doing: str) -> None:
-        if not self.is_here:
-            cause = f"job {jobs[0].id} is on the host {self.host}."
-            raise TpythonError(cause, f"Log in there to {doing} it.")
+        for job in () if self.is_here else jobs:
+            if not former_hosts.is_abandoned(job):
+                cause = f"job {job.id} is on the host {self.host}."
+                raise TpythonError(cause, f"Log in there to {doing} it.")
 
     def kill(self, jobs: Sequence[Job], grace: float | None, reason: str) -> None:
         """Returns when every process of theirs has gone."""
         self._refuse_elsewhere(jobs, "stop")
         told: set[tuple[int, int]] = set()
-        pending = [job.id for job in jobs]
-        while pending := [job_id for job_id in pending if not _kill(job_id, grace, reason, told)]:
+        while jobs := [job for job in jobs if not _kill(job, grace, reason, told)]:
             time.sleep(0.02)
 
     def set_held(self, jobs: Sequence[Job], held: bool) -> int:
         self._refuse_elsewhere(jobs, "hold" if held else "release")
         before, after = ("queued", "held") if held else ("held", "queued")
         changed = []
+        if not self.is_here and not held:
+            for job in {job.submission: job for job in jobs}.values():
+                former_hosts.take_over(job)
+            changed = [job.id for job in jobs if job.state == after]
         for job in jobs:
-            with lifecycle.own(job.id) as owned:
+            with lifecycle.own(job.id, self.host if held else "") as owned:
                 if owned and owned.job.state == before and not job.foreground:
                     owned.move(after)
                     changed.append(job.id)
@@ -66,9 +75,10 @@ class LocalBackend:
         return len(changed)
 
 
-def _kill(job_id: int, grace: float | None, reason: str, told: set[tuple[int, int]]) -> bool:
+def _kill(job: Job, grace: float | None, reason: str, told: set[tuple[int, int]]) -> bool:
     """Take one step towards a job's end. Returns whether it is over."""
-    with lifecycle.own(job_id) as owned:
+    job_id = job.id
+    with lifecycle.own(job_id, job.host) as owned:
         if owned and owned.job.finished:
             owned.clean_up()
         elif owned:
@@ -79,7 +89,7 @@ def _kill(job_id: int, grace: float | None, reason: str, told: set[tuple[int, in
         if owned:
             return True
     job = records.read(job_id)
-    if job.pid and (job.id, job.pid) not in told:
+    if job.host == paths.hostname() and job.pid and (job.id, job.pid) not in told:
         told.add((job.id, job.pid))
         with suppress(OSError):
             store.write_bytes(job.stop_file, b"" if grace is None else b"%f\n" % grace)

@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from importlib import import_module
 
+from topology import driver
 from tpython.backends.dependencies import Dependencies
 from tpython.backends.local import queue
 from tpython.backends.local.keeper_pool import KeeperPool, Member
@@ -51,7 +52,7 @@ def serve() -> None:
     hook_folder.hook_sources()
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     with suppress(OSError):
-        os.sched_setaffinity(0, range(os.sysconf("SC_NPROCESSORS_CONF")))
+        os.sched_setaffinity(0, range(8192))
     while True:
         lock = changes.handed_lock()
         while not locks.take(lock):
@@ -91,7 +92,7 @@ class Dispatcher:
         self.reserver: GpuReserver | None = None
         self.overviews: dict[tuple[Settings, bool], Overview] = {}
         self.reasons: dict[str, str] = {}
-        self.moved_at, self.settled = 0.0, True
+        self.moved_at, self.surveyed_at, self.settled = 0.0, 0.0, True
 
     def run(self) -> None:
         self.wakeup.watch([changes.folder()])
@@ -113,6 +114,8 @@ class Dispatcher:
                 self.moved_at = time.monotonic()
                 self.wakeup.hurry()
             else:
+                if self.settled:
+                    driver.current().let_go()
                 self.wakeup.sleep()
         if self.reserver:
             self.reserver.stop_waiting()
@@ -210,12 +213,20 @@ class Dispatcher:
     def _look_at_faulty_gpus(self) -> None:
         views = (view for overview in self.overviews.values() for view in overview.views)
         faulty = any(g.problem for g in self.groups.values()) or not all(v.known for v in views)
-        if faulty and look_again():
-            for group in list(self.groups.values()):
-                try:
-                    group.survey()
-                except TpythonError as error:
-                    self._set_aside(group.jobs, "held", error.cause.rstrip("."))
+        if faulty:
+            self._survey()
+
+    def _survey(self) -> bool:
+        """Look at the GPUs anew. False if that has only just been done."""
+        if time.monotonic() - self.surveyed_at < 2 or not look_again():
+            return False
+        for group in list(self.groups.values()):
+            try:
+                group.survey()
+            except TpythonError as error:
+                self._set_aside(group.jobs, "held", error.cause.rstrip("."))
+        self.surveyed_at = time.monotonic()
+        return True
 
     def _stop_group(self, group: Group, never: str) -> None:
         siblings = [
@@ -258,10 +269,14 @@ class Dispatcher:
 
         Returns why it cannot, or nothing if it has or may at the next look.
         """
-        key, grant = self.group_of[job_id], Grant(wanted.among)
+        # A keeper remembers the GPUs as they were when it was forked.
+        key, grant = (self.group_of[job_id], group.machine.gpus), Grant(wanted.among)
         if wanted.count:
             overview = self._scene(group)
             assert self.reserver
+            newly_sick = any(not (view.known or view.gpu.problem) for view in overview.views)
+            if newly_sick and self._survey():
+                return ""
             verdict = self.reserver.decide(wanted, overview, ahead)
             if not verdict.gpus:
                 return verdict.reason
@@ -302,9 +317,8 @@ class Dispatcher:
                     self.wakeup.fd,
                     *(self.reserver.fds if self.reserver else ()),
                 ]
-                self.pool.start_job(
-                    member, self.group_of[job_id], start, [fd for fd in ours if fd >= 0]
-                )
+                key = (self.group_of[job_id], group.machine.gpus)
+                self.pool.start_job(member, key, start, [fd for fd in ours if fd >= 0])
                 self._forget(job_id)
                 self.owned[job_id], owner = job, None
                 return True

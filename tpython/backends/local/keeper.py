@@ -9,11 +9,14 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from topology import driver
 from tpython.backends.local import retries
 from tpython.backends.local.retries import Ending
 from tpython.backends.local.start import Start, apply_submitter_limits, get_ready, start_line
 from tpython.base import locks, text
 from tpython.base.errors import TpythonError, from_os
+from tpython.gpus import cores
+from tpython.gpus.claims import Claim
 from tpython.jobs import changes, leftovers, saved_code, submissions
 from tpython.jobs.lifecycle import OwnedJob
 from tpython.jobs.records import Job
@@ -45,6 +48,7 @@ def begin(start: Start, work: Callable[[Guard], object], not_its: Iterable[int] 
             os.close(fd)
         work(its_guard)
 
+    driver.current().let_go()  # The keeper would inherit every GPU, open.
     pid = guard.start(keep, start.job.tag)
     for fd in start.locks:
         os.close(fd)
@@ -75,6 +79,7 @@ class Keeper:
         in_use = submissions.enter(submission.token, submissions.IN_USE)
         self.held.append(submissions.enter(submission.token, submissions.RUNNING))
         try:
+            self._claim_cpus()
             self.guard.entrust(self.job.id, self.start.locks)
             ending = self._run()
         except signals.Stopped:
@@ -97,6 +102,17 @@ class Keeper:
             self.streams.close()
         while self.supervisor and self.supervisor.helpers:  # Nobody waits for us any more.
             self.supervisor.step(None)
+
+    def _claim_cpus(self) -> None:
+        """Choose the --cpus of a job without GPUs. Those of any other came with its GPUs."""
+        job, start = self.job, self.start
+        if job.request.cpus and not start.grant.published:
+            claim = Claim((), job.id, start.submission.sweep or job.name, tag=job.tag)
+            share, published = cores.claim_without_gpus(
+                start.machine.cores, job.request.cpus, claim
+            )
+            grant = start.grant._replace(shares=(share,), published=published)
+            self.start = start._replace(grant=grant)
 
     def _run(self) -> Ending:
         start, link, job = self.start, self.front_link, self.job
@@ -130,7 +146,7 @@ class Keeper:
         )
         if job.foreground and saved_code.lacks_edits(start.submission):
             self.supervisor.helpers.add(_record_edits_aside(start.submission))
-        for note in filter(None, [*self.notes, ready.begun.note]):
+        for note in filter(None, [*self.notes, *ready.plan.notes, ready.begun.note]):
             self._say(note)
         self._say(start_line(start, ready, self.workspace), routine=True)
         return retries.run(start, ready, self.workspace, self.supervisor, self._say)

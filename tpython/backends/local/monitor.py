@@ -13,13 +13,13 @@ from topology.driver import DriverError
 from tpython.base.errors import TpythonError
 from tpython.gpus import packing, peaks
 from tpython.gpus.claims import Booking
-from tpython.gpus.meter import Meter
+from tpython.gpus.meter import Meter, asking
 from tpython.gpus.reserve import Grant
 from tpython.model import Workspace
 from tpython.workspace.copy_mode.manifest import read_manifest, stamp
 from tpython.workspace.job_files import JobFiles
 
-_SLOWEST = 2.0
+_SLOWEST, _SLOWEST_FOR_WHOLE_GPUS = 2.0, 10.0
 
 
 class Monitor:
@@ -38,10 +38,18 @@ class Monitor:
         self.key = key
         if key:
             self.slowest = max(0.02, min(1.0, settle / 8))
+        started = time.monotonic()
+        due = started + 0.2 * (not booking.packs)
 
         def check() -> bool:
-            nonlocal booking
-            meter.sample(with_load=bool(key))
+            nonlocal booking, due
+            if (now := time.monotonic()) < due:
+                return False
+            with asking():
+                meter.sample(with_load=bool(key))
+            # Opening a real driver is slow. Only a job that shares its GPU needs close watching.
+            if not booking.packs:
+                due = now + min(_SLOWEST_FOR_WHOLE_GPUS, max(0.25, (now - started) / 2))
             settled = meter.first_seen and time.monotonic() - meter.first_seen >= settle
             needed = packing.from_peak(meter.peak, meter.load)._replace(per_gpu=booking.per_gpu)
             if (

@@ -99,7 +99,7 @@ def _monitor(
     start: Start, ready: Ready, workspace: Workspace | None, say: Callable[[str], None]
 ) -> Monitor:
     request, context, monitor = start.job.request, start.submission.context, Monitor(say)
-    if start.grant.published:
+    if start.machine.gpus and start.grant.gpus:
         key = gpu_needs.peak_key(request, context, start.submission.sweep)
         monitor.gpus(start.grant, start.grant.booking, key, context.settings.settle_time)
     monitor.configs(configs.present(request.args, context.cwd), frozen=bool(ready.begun.files))

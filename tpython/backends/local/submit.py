@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from topology import sysfs
 from topology.machine import Machine
 from tpython.backends.protocol import Receipt
 from tpython.base import paths, text
 from tpython.base.errors import usage
+from tpython.gpus import cores
 from tpython.gpus.admission import GpuNeed
 from tpython.gpus.reserve import GpuReserver, Grant, offer
+from tpython.gpus.shared_folder import SharedFolder
 from tpython.jobs import changes
 from tpython.launch import gpu_needs, placement, printed
 from tpython.model import Env, JobSpec
@@ -28,7 +31,10 @@ class QueueSubmitter:
     def admit(self, spec: JobSpec, job_id: Callable[[], int]) -> tuple[tuple[int, ...], int]:
         machine, need = gpu_needs.survey(spec.request, spec.context)
         self.uses_gpus |= bool(need.count)
-        self.room = max(1, len(machine.cores) // (spec.request.ddp or 1))
+        request = spec.request
+        most = len(sysfs.cpus_of(machine.cores) if request.cpus else machine.cores)
+        most = min(most, machine.hardware.quota or most)
+        self.room = max(1, most // (request.cpus or request.ddp or 1))
         if spec.point and not spec.request.hold:
             changes.expect()
         return (), need.count
@@ -69,6 +75,9 @@ class QueueSubmitter:
 
 def _would_get(spec: JobSpec, machine: Machine, need: GpuNeed) -> tuple[Grant, bool]:
     """The GPUs, and whether a real run would get them now. Nothing is reserved."""
+    if not need.count and spec.request.cpus:
+        shares = cores.least_used([machine.cores], spec.request.cpus, SharedFolder(()).read()[0])
+        return Grant(need.among, shares), False
     if not need.count:
         return Grant(need.among), False
     need = gpu_needs.with_measurement(need, gpu_needs.peak_key(spec.request, spec.context, ""))
@@ -78,4 +87,7 @@ def _would_get(spec: JobSpec, machine: Machine, need: GpuNeed) -> tuple[Grant, b
     if not (free := bool(verdict.gpus)):
         text.say(f"a real run would not start now: {verdict.reason}.")
         verdict = reserver.decide(need._replace(force=True), overview)
-    return offer(need, verdict, overview, machine), free
+    grant = offer(need, verdict._replace(reason=""), overview, machine)
+    if grant.notice:
+        text.say(grant.notice)
+    return grant, free

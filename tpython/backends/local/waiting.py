@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from topology import cpulist
+from topology import cpulist, driver
 from topology.machine import Machine
 from tpython.base.errors import TpythonError
 from tpython.gpus import admission
@@ -66,6 +66,12 @@ def in_turn(spec: JobSpec, claim: Claim, tell: Callable[[str], None]) -> tuple[M
         while True:
             wakeup.watch(reserver.folder.folders())
             overview = reserver.look(context.settings)
+            if not all(view.known for view in overview.views) and look_again():
+                with suppress(TpythonError):  # It waits on for a GPU that is still lost.
+                    machine = gpu_needs.machine_for(request, context)
+                    reserver.use(machine.gpus)
+                    overview = reserver.look(context.settings)
+                    need = gpu_needs.need_of(request, context, machine)
             wanted = gpu_needs.with_measurement(need, gpu_needs.peak_key(request, context, ""))
             verdict = reserver.decide(wanted, overview)
             if verdict.gpus:
@@ -74,11 +80,8 @@ def in_turn(spec: JobSpec, claim: Claim, tell: Callable[[str], None]) -> tuple[M
                 continue
             reserver.wait(wanted, claim.job, claim.name, verdict.reason, overview)
             tell(verdict.reason)
+            driver.current().let_go()
             wakeup.sleep()
-            if not all(view.known for view in overview.views) and look_again():
-                with suppress(TpythonError):  # It waits on for a GPU that is still lost.
-                    machine, need = gpu_needs.survey(request, context)
-                    reserver.use(machine.gpus)
     finally:
         reserver.stop_waiting()
         wakeup.close()

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tpython.backends.slurm.client import Node
 from tpython.base import text
 from tpython.base.errors import usage
 from tpython.launch.gpu_needs import check_ranks
 from tpython.model import Partition, Policy, Request
+
+_CHOOSES_CPUS = r"--exclusive$|--cpus-per-(gpu|task)\b|-c"
 
 
 def gpu_count(request: Request) -> int:
@@ -27,10 +29,16 @@ def gpu_count(request: Request) -> int:
     return count
 
 
-def apply(request: Request, policy: Policy, named: Sequence[Node]) -> Request:
+def apply(
+    request: Request,
+    policy: Policy,
+    named: Sequence[Node],
+    site_sets_cpus: Callable[[str, int], bool],
+) -> Request:
     """The request with all that the policy decides filled in.
 
-    `named` are the nodes of --nodelist.
+    `named` are the nodes of --nodelist. `site_sets_cpus` says whether the defaults in SLURM give
+    a CPU for each rank, in a partition and with that many GPUs.
     """
     gpus = gpu_count(request)
     if request.cpu_range not in ("parse_gpus", "none"):
@@ -63,11 +71,15 @@ def apply(request: Request, policy: Policy, named: Sequence[Node]) -> Request:
     if gpus and (shared := [node for node in named if node.gpus >= gpus]):
         cpus = min(max(1, node.cpus * gpus // node.gpus) for node in shared)
         memory = min(node.memory_mib * gpus // node.gpus for node in shared)
+    if any(re.match(_CHOOSES_CPUS, option) for option in request.sbatch):
+        cpus = 0
+    elif cpus or (request.ddp > 1 and not request.cpus and not site_sets_cpus(partition, gpus)):
+        cpus = max(cpus, request.ddp)
     return request._replace(
         ngpus=gpus,
         gpus=None,
         partition=partition,
-        cpus=request.cpus or cpus or (request.ddp if request.ddp > 1 else 0),
+        cpus=request.cpus or cpus,
         mem=(memory or None) if request.mem is None else request.mem,
         constraint=policy.constraints.get(request.constraint, request.constraint),
     )

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from tpython.backends.slurm import allocation, client, script
@@ -58,7 +59,16 @@ def allocate(request: Request, context: Context) -> Request:
             "`tpython logs` will not find all of this job's output. It follows --log_file, "
             "with %j, %A, %a, %x and %u."
         )
-    return allocation.apply(request, rules, named)
+
+    def site_sets_cpus(partition: str, gpus: int) -> bool:
+        for option in request.sbatch:
+            if chosen := re.fullmatch(r"(?:--partition[= ]|-p ?)(.+)", option):
+                partition = chosen[1]
+        with suppress(TpythonError):
+            return client.sets_cpus(partition, gpus, context.env)
+        return False
+
+    return allocation.apply(request, rules, named, site_sets_cpus)
 
 
 def free_options(request: Request) -> list[str]:

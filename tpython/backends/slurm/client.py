@@ -149,3 +149,14 @@ def array_limit(env: Mapping[str, str]) -> int:
     config = call(["scontrol", "show", "config"], env).out
     limits = re.findall(r"(?:MaxArraySize\s*=\s*|max_array_tasks=)(\d+)", config)
     return min(map(int, limits), default=1001)
+
+
+def sets_cpus(partitions: str, gpus: int, env: Mapping[str, str]) -> bool:
+    """Whether a job that names no CPUs gets some for each GPU, or whole nodes."""
+    config = call(["scontrol", "show", "config"], env).out
+    names = (partitions or env.get("SBATCH_PARTITION", "")).split(",")
+    listed = call(["scontrol", "--oneliner", "--all", "show", "partition"], env).out.splitlines()
+    signs = [f"PartitionName={name} " if name else " Default=YES" for name in names]
+    chosen = [line for line in listed if any(sign in line for sign in signs)]
+    decides = "select/linear|OverSubscribe=EXCLUSIVE" + "|DefCpuPerGPU=[1-9]" * bool(gpus)
+    return bool(chosen) and all(re.search(decides, config + line) for line in chosen)

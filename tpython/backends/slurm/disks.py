@@ -11,24 +11,15 @@ _SHARED = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "panfs", "wekafs", "cifs",
 _USUALLY_LOCAL = ("/tmp", "/var/tmp", "/dev/shm", "/run")
 
 
-def _kind(path: str) -> str:
-    import psutil
-
-    mounts = [
-        disk for disk in psutil.disk_partitions(all=True) if paths.inside(path, disk.mountpoint)
-    ]
-    return max(reversed(mounts), key=lambda disk: len(disk.mountpoint)).fstype if mounts else ""
-
-
 def warnings(submission: Submission) -> list[str]:
     """A local disk may be exported to the nodes, so it is suspect only beside a network disk."""
-    network = _kind(submission.context.cwd).startswith(_SHARED)
+    network = paths.disk_kind(submission.context.cwd).startswith(_SHARED)
     places = [("tpython's records", os.path.realpath(paths.home()), "TPYTHON_HOME")]
     if submission.workspace:
         setting = "TPYTHON_HOME" + " or [workspace] dir" * (not submission.workspace.in_place)
         places.insert(0, ("the workspace", submission.workspace.folder, setting))
     for what, folder, setting in places:
-        kind = _kind(folder)
+        kind = paths.disk_kind(folder)
         temporary = kind == "tmpfs" or any(paths.inside(folder, top) for top in _USUALLY_LOCAL)
         if not kind.startswith(_SHARED) and (temporary or network):
             return [

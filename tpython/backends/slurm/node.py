@@ -12,10 +12,12 @@ from tpython.backends.slurm.backend import SlurmBackend
 from tpython.backends.slurm.client import Entry
 from tpython.base import locks, paths, text
 from tpython.base.errors import TpythonError
+from tpython.command import threads
 from tpython.gpus.machine import read_hardware
 from tpython.jobs import cause, leftovers, lifecycle, notify, records, submissions
 from tpython.jobs.records import Job
 from tpython.launch import changed_code
+from tpython.model import CpuShare
 
 
 def starting(job_id: int) -> int:
@@ -86,6 +88,7 @@ def share(ranks: int, counts: Sequence[str]) -> str:
     cpus = sysfs.cpus_of(part)
     # Where SLURM binds nothing, the mask is wider than the grant.
     most = max(1, int(os.environ.get("SLURM_CPUS_ON_NODE", len(cpus) * ranks)) // ranks)
-    values = {"OMP_NUM_THREADS": min(most, len(part)), "PYTHON_CPU_COUNT": min(most, len(cpus))}
-    settings = [f"{name}={values[name]}" for name in counts]
+    values = threads.counts(CpuShare(cpus, len(part), most))
+    ours = {*counts, *(name for name in values if name not in os.environ)}
+    settings = [f"{name}={value}" for name, value in values.items() if name in ours]
     return " ".join(["env", *settings, "taskset", "-c", cpulist.render(cpus)])
