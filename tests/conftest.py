@@ -1,3 +1,4 @@
+import fcntl
 import signal
 
 import pytest
@@ -27,11 +28,17 @@ def driver(tmp_path_factory):
 
 
 @pytest.fixture
-def lab(driver):
-    """A server with eight simulated GPUs."""
-    lab = Lab(driver)
-    yield lab
-    lab.close()
+def lab(driver, request, tmp_path_factory):
+    """A server with eight simulated GPUs. A test marked `alone` has the real CPUs to itself."""
+    alone = request.node.get_closest_marker("alone")
+    folder = tmp_path_factory.getbasetemp().parent
+    with (folder / "cpus.lock").open("w") as cpus:
+        with (folder / "turn.lock").open("w") as turn:
+            fcntl.flock(turn, fcntl.LOCK_EX)
+            fcntl.flock(cpus, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+        lab = Lab(driver)
+        yield lab
+        lab.close()
 
 
 @pytest.fixture

@@ -61,6 +61,9 @@ class Request(NamedTuple):
     priority: str = ""
     hold: bool = False
     after: tuple[str, ...] = ()
+    after_any: tuple[str, ...] = ()
+    reservation: str = ""
+    reserves: float = 0  # It is a reservation, for this long.
     gpu_mem: int | Literal["auto"] | None = None
     per_gpu: int = 0
     retries: int = 0
@@ -95,6 +98,11 @@ class Request(NamedTuple):
     @property
     def prints_only(self) -> bool:
         return self.basic or self.taskset_debug
+
+    @property
+    def command(self) -> list[str]:
+        """What was typed after tpython's flags."""
+        return [*["-m"] * (self.kind == "module"), *filter(None, [self.target]), *self.args]
 
     @property
     def shape(self) -> "Request":
@@ -140,6 +148,7 @@ class Settings(NamedTuple):
     usable_gpu_mem: int | None = None
     settle_time: float = 60
     probe_time: float = 60
+    health_window: float = 300
     saved_code_cap: int = 1024
     workspace_copy: tuple[str, ...] = ()
     workspace_link: tuple[str, ...] = ()
@@ -232,6 +241,8 @@ class JobSpec(NamedTuple):
     after: tuple[int, ...] = ()
     saved: Workspace | None = None  # An earlier run's, whose code replaces today's.
     point: str = ""
+    after_any: tuple[int, ...] = ()  # Those of `after` that need not succeed.
+    values: tuple[tuple[str, str], ...] = ()  # A point's keys, with their values.
 
 
 class Code(NamedTuple):

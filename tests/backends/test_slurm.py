@@ -404,3 +404,38 @@ def test_the_log_of_a_job_with_ranks_ends_with_the_first_exception(me):
 def test_the_site_and_sbatchs_flags_decide_the_cpus(me, words, cpus):
     me.run("--slurm", "--wait", "--launcher", "direct", *words, "probe.py", ddp=2)
     assert [rank["env"]["SLURM_CPUS_ON_NODE"] for rank in probes(me.log())] == [str(cpus)] * 2
+
+
+def test_causes_and_results_of_a_sweep(me):
+    me.write("p.py", "import sys; x = int(sys.argv[2]); print(f'score={6 / x}')")
+    me.write("s.toml", "command = 'p.py'\nmetrics = ['score']\n[grid]\nx = [0, 2]")
+    me.run("sweep", "s.toml", "--slurm", "--gpus", "none", "--wait", code=1)
+    assert [p["metrics"]["score"] for p in me.json("results", "s")["points"]] == [None, 3]
+    assert me.job(1)["cause"] == "ZeroDivisionError: division by zero"
+    later = me.run("--slurm", "--gpus", "none", "--after_any", "s", "--wait", "probe.py")
+    assert me.job(int(later.stdout))["state"] == "succeeded"
+
+
+def test_update_does_what_slurm_allows_and_refuses_the_rest(me):
+    me.settings(POLICY)
+    me.write("s.toml", "command = 'probe.py'\n[grid]\nx = [1, 2, 3]")
+    me.run("sweep", "s.toml", "--slurm", "--hold")
+    me.run("update", "s", "--max_parallel", "2", "--ngpus", "2", "--priority", "urgent")
+    shown = me.spawn("scontrol", "show", "job", me.job(3)["slurm_id"]).finish().stdout
+    assert "ArrayTaskThrottle=2" in shown
+    assert "Partition=short" in shown
+    assert re.search(r"TresPerNode=\S*gpu:2", shown)
+    for flag, value in (("--gpu_mem", "2G"), ("--per_gpu", "2"), ("--gpus", "1")):
+        assert flag in me.refused("update", "s", flag, value, code=2)
+    assert "--priority low" in me.refused("update", "s", "--priority", "low", code=2)
+    me.run("kill", "s")
+
+
+def test_after_any_waits_for_a_job_that_fails(me):
+    me.write("bad.py", "import hold; raise SystemExit(3)")
+    me.run("--slurm", "--gpus", "none", "bad.py")
+    me.run("--slurm", "--gpus", "none", "--after_any", "1", "probe.py")
+    me.reaches(1, "running")
+    assert me.job(2)["state"] == "queued"
+    me.write("go")
+    me.run("wait", "2")

@@ -44,7 +44,8 @@ def test_a_ranks_own_exception_is_among_the_last_lines(me, launcher):
     )
     result = me.run("--launcher", launcher, "boom.py", ddp=2, code=1)
     last = result.stderr.splitlines()[-5:]
-    assert "tpython: rank 1 failed first: ValueError: the batch is empty" in last
+    assert last[-2] == "tpython: rank 1 failed first."
+    assert last[-1].endswith(": ValueError: the batch is empty")
     assert "trap" not in me.run("show", "1").stdout
 
 

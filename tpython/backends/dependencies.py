@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -21,16 +21,20 @@ class Standing(NamedTuple):
 
 
 class Dependencies:
-    """Asks each awaited job's own backend. Remembers successes, since there may be thousands."""
+    """Asks each awaited job's own backend. Remembers outcomes, since there may be thousands."""
 
     def __init__(self) -> None:
         self.submission_of: dict[int, str] = {}
+        self.failed: set[int] = set()
         self.asked_at: dict[int, float] = {}
 
-    def check(self, after: Sequence[int]) -> Standing:
+    def check(self, after: Sequence[int], however: Collection[int] = ()) -> Standing:
+        """The jobs of `after` that are in `however` need only have ended."""
         for job_id in after:
             if job_id not in self.submission_of and any(standing := self._look_at(job_id)):
                 return standing
+            if job_id in self.failed and job_id not in however:
+                return Standing(never=f"job {job_id} did not succeed")
         for token, job_id in {self.submission_of[job_id]: job_id for job_id in after}.items():
             with suppress(FileNotFoundError, store.UnreadableError):
                 say = partial(text.to_log, records.read(job_id).log)
@@ -52,6 +56,6 @@ class Dependencies:
         if not job.finished or records.is_active(job):
             return Standing(waits=f"after job {job_id}")
         if not job.succeeded:
-            return Standing(never=f"job {job_id} did not succeed")
+            self.failed.add(job_id)
         self.submission_of[job_id] = job.submission
         return Standing()

@@ -7,6 +7,7 @@ from functools import cache
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from tpython.base import paths
+from tpython.config.flags import Options
 from tpython.jobs import records
 from tpython.jobs.records import Job
 from tpython.model import Env, JobSpec, Request
@@ -67,6 +68,12 @@ class Backend(Protocol):
 
     def set_held(self, jobs: Sequence[Job], held: bool) -> int:
         """Returns how many have changed."""
+
+    def check_update(self, job: Job, asked: Options) -> None:
+        """Refuse changes that this waiting job cannot take."""
+
+    def update(self, jobs: Sequence[Job], asked: Options) -> int:
+        """Returns how many have changed. One may have started meanwhile."""
 
     def locate(self, job: Job) -> Whereabouts: ...
 

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 
 JOB_ID = "TPYTHON_JOB_ID"
 # Unique to one run, so that its processes can be told from all others after a crash.
 RUN_TAG = "TPYTHON_RUN"
 # The names of the variables that tpython set for the job and the user did not.
 SET_FOR_JOB = "TPYTHON_SET"
+# For a job without GPUs: what the variables that hide them were before, as JSON.
+HIDDEN_FOR_JOB = "TPYTHON_HIDDEN"
 # The hook has these too, since it imports nothing of tpython's.
 HOOK_FOLDER, HOOK_VARIABLE, SHIMS_FOLDER = "tpython-hook", "TPYTHON_HOOK", "tpython-shims"
 _INNOCENT_WORDS = "TOKENI[SZ]|KEY_?(POINT|FRAME|WORD|BOARD|MAP)|(MON|DON|TUR|HOC|HOT)KEY"
@@ -44,6 +48,11 @@ def of_caller() -> dict[str, str]:
     env = dict(os.environ)
     for name in env.pop(SET_FOR_JOB, "").split():
         env.pop(name, None)
+    with suppress(ValueError, AttributeError):
+        for name, before in json.loads(env.pop(HIDDEN_FOR_JOB, "{}")).items():
+            if env.get(name) == "":
+                del env[name]
+                env |= {} if before is None else {name: before}
     if HOOK_FOLDER in env.get("PYTHONPATH", ""):
         entries = env.pop("PYTHONPATH").split(":")
         if kept := [entry for entry in entries if os.path.basename(entry) != HOOK_FOLDER]:

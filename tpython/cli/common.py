@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING
 
 from tpython.base.errors import usage
 from tpython.command.split import split_verb
-from tpython.config.flags import Flag, Options, switch
+from tpython.config.flags import Flag, Options, at_least, switch
 
 if TYPE_CHECKING:
     from tpython.jobs.records import Job
 
 JSON = switch("json", "print JSON")
+MAX_PARALLEL = Flag("max_parallel", "N", at_least(1), "at most N points at once")
 
 
 def table_of(*flags: Flag) -> dict[str, Flag]:

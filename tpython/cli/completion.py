@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
 from tpython.base.errors import TpythonError
 from tpython.cli import help
 from tpython.cli.router import VERBS
-from tpython.config.flags import FLAGS, SHORT, Flag, looks_like_gpus
+from tpython.config.flags import FLAGS, Flag, looks_like_gpus, name_of
 from tpython.gpus.machine import read_hardware
 from tpython.jobs import records, sweep_records
 
@@ -34,7 +35,7 @@ def _all(before: list[str], typed: str) -> Iterable[str]:
     if pending:
         return _values(pending)
     if verb:
-        return _ids() if VERBS[verb][0].startswith("ID") else ()
+        return _ids() if re.match(r"\[?ID|SWEEP", VERBS[verb][0]) else ()
     return () if before else VERBS
 
 
@@ -43,7 +44,7 @@ def _walk(words: list[str], known: Mapping[str, Flag]) -> tuple[Flag | None, boo
     pending, bare = None, False
     for word in words:
         if word.startswith("-"):
-            flag = known.get(SHORT.get(word) or word.lstrip("-").replace("-", "_"))
+            flag = known.get(name_of(word, known))
             pending = flag if flag and flag.takes != "nothing" else None
         elif not (pending and pending.takes == "gpus" and looks_like_gpus(word)):
             bare |= not pending or pending.takes == "gpus"
@@ -54,8 +55,12 @@ def _walk(words: list[str], known: Mapping[str, Flag]) -> tuple[Flag | None, boo
 def _values(flag: Flag) -> Iterable[str]:
     if flag.takes == "gpus":
         return [*(str(gpu.index) for gpu in read_hardware().gpus), "all", "none"]
-    if flag.name in ("after", "resume"):
-        return _ids() if flag.name == "after" else [record.name for record in sweep_records.every()]
+    if flag.value == "ID":
+        return _ids()
+    if flag.name == "resume":
+        return [record.name for record in sweep_records.every()]
+    if flag.name in ("metric", "sort"):
+        return sorted({name for record in sweep_records.every() for name in record.metrics})
     return [choice for choice in flag.value.split("|") if choice.islower() or choice.isdigit()]
 
 

@@ -30,12 +30,16 @@ def _row(left: str, right: str) -> str:
 
 
 def _rows(flags: Iterable[Flag]) -> list[str]:
-    short = {name: f"{letter}, " for letter, name in SHORT.items()}
+    short = {name: f"{letter}, " for name, letter in SHORT.items()}
     return [_row(f"{short.get(f.name, '')}--{f.name} {f.value}", f.help) for f in flags]
 
 
 def overview() -> str:
-    lines = [_EXAMPLES, "", "Verbs (ID is a job's number, `last`, or a sweep's name):"]
+    lines = [
+        _EXAMPLES,
+        "",
+        "Verbs (ID is a job's number, a range such as 4-7, `last`, or a sweep's name):",
+    ]
     lines += [_row(f"{verb} {words}", does) for verb, (words, does) in VERBS.items()]
     for title, flags in GROUPS.items():
         lines += ["", f"{title}:", *_rows(flags)]

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import os
 import signal
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from tpython.base import text, units
+from tpython.base import text
 from tpython.command import shell
 from tpython.control import actions
-from tpython.jobs import records, submissions
+from tpython.jobs import failures, records, submissions
 from tpython.jobs.records import Job
 from tpython.jobs.sweep_records import SweepRecord
 from tpython.process import signals
+from tpython.sweeps import results
+from tpython.sweeps.results import Row
 
-_MOST_ROWS = 60
+MOST_ROWS = 60
 
 
 def follow(record: SweepRecord, extra: Sequence[str], *, quiet: bool) -> list[Job]:
@@ -40,11 +43,12 @@ def follow(record: SweepRecord, extra: Sequence[str], *, quiet: bool) -> list[Jo
         raise
     jobs = list(actions.current(ids))
     if not quiet:
-        _closing_table(jobs)
-        letters = "".join(submissions.letter_of(job.state) for job in jobs if job.finished)
-        failed = (f" See `tpython logs {job.id}`." for job in jobs if job.state == "failed")
-        counts = submissions.summary(letters) or "nothing ran"
-        text.say(f"sweep {record.name}: {counts}.{next(failed, '')}")
+        close(
+            record.name,
+            _closing_rows(jobs, record),
+            failures.grouped(jobs),
+            (job.state for job in jobs),
+        )
     if held := sum(job.state == "held" for job in jobs):
         text.say(
             f"{submissions.BRAKE_REASON}, so {held:,} more are held.\n"
@@ -67,33 +71,36 @@ def _bar(name: str, total: int, quiet: bool) -> Iterator[Callable[[int], object]
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
         progress.TimeElapsedColumn(),
+        progress.TimeRemainingColumn(),
+        progress.TextColumn("left"),
     )
-    with progress.Progress(*columns, console=tables.console(stderr=True), transient=True) as bar:
+    with progress.Progress(
+        *columns, console=tables.console(stderr=True), transient=True, speed_estimate_period=1e9
+    ) as bar:
         task = bar.add_task(text.printable(name), total=total)
         yield lambda done: bar.update(task, completed=done)
 
 
-def _closing_table(jobs: Sequence[Job]) -> None:
+def _closing_rows(jobs: Sequence[Job], record: SweepRecord) -> list[Row]:
     """In a long sweep, only what needs looking at."""
-    shown = (
-        jobs
-        if len(jobs) <= _MOST_ROWS
-        else [job for job in jobs if actions.exit_code(job)][:_MOST_ROWS]
-    )
-    if not shown:
-        return
-    from tpython.cli import tables
+    if len(jobs) > MOST_ROWS:
+        jobs = [job for job in jobs if actions.exit_code(job)][:MOST_ROWS]
+    return list(results.rows(jobs, record.metrics, record))
 
-    rows = (
-        (
-            job.id,
-            tables.state(job.state),
-            "" if job.exit_code is None else signals.shell_code(job.exit_code),
-            units.show_time(job.ended - job.started) if job.started and job.ended else "",
-            job.request.args[0] if job.request.kind == "each" else job.point,
-        )
-        for job in shown
-    )
-    tables.console().print(
-        tables.table((">JOB", "STATE", ">EXIT", ">TIME", "POINT"), rows, wrap=["POINT"])
-    )
+
+def close(
+    name: str,
+    table: Sequence[Row],
+    causes: Sequence[tuple[str, Sequence[object]]],
+    states: Iterable[str],
+) -> None:
+    """Print the closing table, the counts, and the most frequent causes."""
+    from tpython.cli.results import print_table
+
+    print_table(table)
+    sys.stdout.flush()
+    letters = "".join(submissions.letter_of(state) for state in states)
+    lines = [f"sweep {name}: {submissions.summary(letters) or 'nothing ran'}."]
+    lines += [f"{len(ids):,} like job {ids[0]}: {why}" for why, ids in causes[:5]]
+    lines += [f"See `tpython logs {shell.quote(name)} --failed`."] * bool(causes)
+    text.say("\n".join(lines))

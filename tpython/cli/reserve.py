@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from topology import driver
-from tpython.base import text, units
+from tpython.base import paths, text, units
 from tpython.base.errors import usage
 from tpython.cli import common
 from tpython.command import shell
@@ -23,7 +23,6 @@ FLAGS = common.table_of(
 )
 _FIXED = {
     "kind": "exec",
-    "target": "sleep",
     "new_dir": False,
     "cwd": "project",
     "queue": False,
@@ -36,6 +35,8 @@ _NO_DEFAULTS = {
     "ddp": 0,
     "hold": False,
     "after": (),
+    "after_any": (),
+    "reservation": "",
     "log_file": "",
 }
 
@@ -51,7 +52,9 @@ def run(words: list[str]) -> int:
             "reserve needs GPUs and a time.", "For example: tpython reserve --ngpus 1 --for 2h"
         )
     seconds = options.pop("for")
-    typed = {"name": "reservation", **options, **_FIXED, **_NO_DEFAULTS, "args": (f"{seconds:f}",)}
+    python, *args = paths.step("reserved")
+    typed = {"name": "reservation", **options, **_FIXED, **_NO_DEFAULTS}
+    typed |= {"target": python, "args": tuple(args), "reserves": seconds}
     receipt = submit.submit([submit.spec_of(*resolve.resolve(typed))])
     assert receipt.detach
     job = receipt.detach()
@@ -62,7 +65,8 @@ def run(words: list[str]) -> int:
     text.say(
         f"{text.name_gpus(job.gpus)} reserved for {units.show_time(seconds)}, "
         f"or until `tpython kill {job.id}`.\n"
-        f"Use them with {' '.join(sorted(shell.assignments(variables)))}"
+        f"Use them with `tpython --reservation {job.id} ...`, or "
+        f"{' '.join(sorted(shell.assignments(variables)))}"
     )
     print(job.id, gpus)
     return 0

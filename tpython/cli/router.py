@@ -22,11 +22,14 @@ VERBS = {
     "sweep": ("FILE [flags] [-- ARGS]", "queue a grid of runs, or a list of commands"),
     "reserve": ("--ngpus N --for T", "hold GPUs for a notebook"),
     "shell": ("--slurm [flags]", "an interactive shell in an allocation"),
-    "jobs": ("[--all] [--json]", "your jobs"),
-    "show": ("ID [--json]", "all that is known of one job"),
-    "logs": ("ID [-f]", "a job's output"),
-    "diff": ("ID", "a job's code against today's"),
-    "wait": ("ID...", "wait for jobs, and exit as they did"),
+    "jobs": ("[ID...] [--all] [--failed]", "your jobs"),
+    "show": ("ID [--json]", "all that is known of a job; a sweep's failures"),
+    "logs": ("ID [-f] [-n N] [--failed]", "a job's output"),
+    "results": ("SWEEP [--metric NAME]", "each point's values, and numbers from its log"),
+    "diff": ("ID [ID]", "a job's code against today's, or two runs"),
+    "attach": ("ID", "join a running job's terminal again"),
+    "update": ("ID... [flags]", "change waiting work, or a reservation's end"),
+    "wait": ("ID... | --all", "wait for jobs, and exit as they did"),
     "kill": ("ID... [--grace T]", "stop jobs"),
     "hold": ("ID...", "keep queued jobs from starting"),
     "release": ("ID...", "let held jobs start"),
@@ -35,6 +38,8 @@ VERBS = {
     "doctor": ("[--probe]", "check this machine"),
 }
 _FEWEST_OPEN_FILES = 32
+# Verbs that came after the first release, in which these words ran a script of that name.
+_YIELDING = ("results", "attach", "update")
 _TAKE_RANKS = ("exec", "sweep", "rerun")
 _NEED_THE_DIRECTORY = ("exec", "sweep", "shell")  # The others work from one that was deleted.
 
@@ -69,6 +74,8 @@ def _run(program: str, words: list[str]) -> int:
     ranks = program.removeprefix("tpython_ddp")
     ddp = int(ranks) if ranks.isdigit() else 0
     verb = words[0] if words and words[0] in (*VERBS, "_step") else ""
+    if verb in _YIELDING and (os.path.isfile(verb) or os.path.isfile(f"{verb}/__main__.py")):
+        verb = ""
     try:
         if not verb:
             if not words or words == ["help"]:

@@ -92,6 +92,12 @@ def _dispatch() -> None:
     dispatcher.serve()
 
 
+def _reserved() -> None:
+    from tpython.jobs import records, reservations
+
+    reservations.hold(records.read(int(os.environ[environment.JOB_ID])))
+
+
 def _notify() -> None:
     from tpython.jobs import notify
 
@@ -132,6 +138,7 @@ _STEPS: dict[str, Callable[..., int | None]] = {
         _finish,
         _reap,
         _dispatch,
+        _reserved,
         _notify,
         _starting,
         _ended,

@@ -34,7 +34,7 @@ _OWN = common.table_of(
     Flag("collection", "NAME", flags.line, "lay that collection over the file"),
     Flag("set", "KEY=VALUE", _pair, "give a key this value; repeat for several", "repeated"),
     Flag("only", "KEY=VALUE", _pair, "only the points with this value", "repeated"),
-    Flag("max_parallel", "N", flags.at_least(1), "at most N points at once"),
+    common.MAX_PARALLEL,
     switch("again", "also the points that have succeeded"),
     switch("archive", "wait, then pack up code, logs and results"),
     Flag("resume", "NAME", flags.line, "from the stored specification and code"),
@@ -48,6 +48,8 @@ _NOT_STORED = (
     "wait",
     "hold",
     "after",
+    "after_any",
+    "reservation",
     "notify",
     "workdir",
     "fresh_code",
@@ -91,13 +93,10 @@ def run(words: list[str]) -> int:
 
 
 def _order(options: Options, path: str, content: str, extra: Sequence[str]) -> Order:
-    choice = grid.Choice(
-        options.get("collection", ""), options.get("set", ()), options.get("only", ()), tuple(extra)
-    )
     stored = {name: value for name, value in options.items() if name not in _NOT_STORED}
     kept = notify.without_urls(content)
     return Order(
-        file.read(content, path, choice),
+        file.read(content, path, grid.choice_of(options, extra)),
         {name: value for name, value in options.items() if name not in _OWN},
         tuple(extra),
         {"file": os.path.abspath(path), "text": kept, "options": stored},

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Iterable, Sequence
 from itertools import chain, islice
+from typing import NamedTuple
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from tpython.base.text import printable
 
-_MOST_FITTED = 500
+_MOST_FITTED, _GAP, _UNLIMITED = 500, 2, 100_000
 _STYLES = {
     "free": "green",
     "succeeded": "green",
@@ -28,52 +31,91 @@ _STYLES = {
 }
 
 
+class Column(NamedTuple):
+    """On a narrow terminal it shrinks to `least`, if that is set, and is cut unless it `wraps`.
+
+    If that is not enough, the columns with the highest `spare` are left out.
+    """
+
+    name: str
+    right: bool = False
+    least: int = 0
+    wraps: bool = False
+    spare: int = 0
+
+
+class State(str):
+    """A cell that has its state's colour."""
+
+
 def console(*, stderr: bool = False) -> Console:
+    """A pipe or a file has no width, so nothing is cut there."""
     stream = sys.stderr if stderr else sys.stdout
-    return Console(file=stream, highlight=False, markup=False, emoji=False)
+    width = None if stream.isatty() or "COLUMNS" in os.environ else _UNLIMITED
+    return Console(file=stream, highlight=False, markup=False, emoji=False, width=width)
 
 
 def plain(words: object, style: str = "") -> Text:
+    style = _STYLES.get(words, "dim") if isinstance(words, State) else style
     return Text("\n".join(map(printable, str(words).split("\n"))), style=style)
 
 
-def state(name: str) -> Text:
-    return Text(name, style=_STYLES.get(name, "dim"))
+def fit(columns: Sequence[Column], natural: Sequence[int], room: int) -> dict[int, int]:
+    """The width of each column that is shown, by its position."""
+    widths = {at: min(natural[at], c.least or _UNLIMITED) for at, c in enumerate(columns)}
+
+    def left() -> int:
+        return room - sum(widths.values()) - _GAP * (len(widths) - 1)
+
+    for at in sorted(widths, key=lambda at: (columns[at].spare, at), reverse=True):
+        if left() < 0 and columns[at].spare:
+            del widths[at]
+    while left() < 0 and max(widths.values()) > 4:
+        widths[max(widths, key=widths.__getitem__)] -= 1
+    if sum(natural[at] - widths[at] for at in widths) <= left():
+        return {at: natural[at] for at in widths}
+    while left() > 0:
+        short = (at for at in widths if widths[at] < natural[at])
+        widths[min(short, key=lambda at: widths[at] / (columns[at].least or 1))] += 1
+    return widths
 
 
-def table(
-    headers: Sequence[str], rows: Iterable[Sequence[object]], *, wrap: Sequence[str] = ()
-) -> Table:
-    """Only the columns in `wrap` give way on a narrow terminal.
-
-    A header that starts with > is a number's.
-    """
-    grid = Table(box=None, pad_edge=False, padding=(0, 1), header_style="bold")
-    for header in headers:
-        name = header.lstrip(">")
+def table(columns: Sequence[Column], rows: Iterable[Sequence[object]]) -> Table:
+    cells = [[plain(column.name) for column in columns], *(list(map(plain, row)) for row in rows)]
+    natural = [
+        max(cell_len(line) for cell in column for line in cell.plain.split("\n"))
+        for column in zip(*cells, strict=True)
+    ]
+    widths = fit(columns, natural, console().width)
+    grid = Table(box=None, pad_edge=False, padding=(0, _GAP // 2), header_style="bold")
+    for at, width in widths.items():
+        cut = columns[at].least and not columns[at].wraps
         grid.add_column(
-            name,
-            justify="right" if name != header else "left",
-            no_wrap=name not in wrap,
-            overflow="fold",
+            cells[0][at],
+            justify="right" if columns[at].right else "left",
+            max_width=width,
+            no_wrap=bool(cut),
+            overflow="ellipsis" if cut else "fold",
         )
-    for row in rows:
-        grid.add_row(*(cell if isinstance(cell, Text) else plain(cell) for cell in row))
+    for row in cells[1:]:
+        grid.add_row(*(row[at] for at in widths))
     return grid
 
 
-def print_rows(
-    headers: Sequence[str], rows: Iterable[Sequence[str]], *, wrap: Sequence[str]
-) -> bool:
-    """Print a table of any length, with the states in colour. Returns whether it had a row."""
-    rest, at = iter(rows), headers.index("STATE")
+def print_rows(columns: Sequence[Column], rows: Iterable[Sequence[str]]) -> bool:
+    """Print a table of any length. Returns whether it had a row."""
+    rest = iter(rows)
     first = list(islice(rest, _MOST_FITTED + 1))
-    if len(first) > _MOST_FITTED:  # Too many to lay out: plain lines, as wide as the first ones.
-        names = [header.lstrip(">") for header in headers]
-        widths = [max(map(len, column)) for column in zip(names, *first, strict=True)]
+    if first and len(first) <= _MOST_FITTED and console().width != _UNLIMITED:
+        console().print(table(columns, first))
+    elif first:  # Plain lines, as wide as the first ones.
+        names = [column.name for column in columns]
+        natural = [max(map(len, column)) for column in zip(names, *first, strict=True)]
+        widths = fit(columns, natural, console().width)
         for row in chain([names], first, rest):
-            print(printable("  ".join(map(str.ljust, row, widths))).rstrip())
-    elif first:
-        styled = ((*row[:at], state(row[at]), *row[at + 1 :]) for row in first)
-        console().print(table(headers, styled, wrap=wrap))
+            cells = (
+                (row[at].rjust if columns[at].right else row[at].ljust)(width)
+                for at, width in widths.items()
+            )
+            print(printable((" " * _GAP).join(cells)).rstrip())
     return bool(first)

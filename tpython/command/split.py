@@ -6,7 +6,15 @@ import re
 from collections.abc import Mapping, Sequence
 
 from tpython.base.errors import did_you_mean, usage
-from tpython.config.flags import FLAGS, GPU_CHOICES, SHORT, Flag, Options, looks_like_gpus, switch
+from tpython.config.flags import (
+    FLAGS,
+    GPU_CHOICES,
+    Flag,
+    Options,
+    looks_like_gpus,
+    name_of,
+    switch,
+)
 
 # The only words that are tpython's after the script. This list never grows: each addition would
 # take an argument away from somebody's script.
@@ -114,7 +122,7 @@ def _take_flag(
     if word in ("-h", "--help"):
         raise HelpWantedError
     spelled, equals, attached = word.partition("=")
-    name = spelled[2:].replace("-", "_") if spelled.startswith("--") else SHORT.get(spelled, "")
+    name = name_of(spelled, known)
     if not (flag := known.get(name)):
         longer = [f"--{other}" for other in known if name and other.startswith(name)]
         guess = did_you_mean(

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, Literal, NamedTuple
 
 from topology import cpulist
 from tpython.base import units
 from tpython.config.files import Table
-from tpython.model import PRIORITIES
+from tpython.model import PRIORITIES, Request
 
 GPU_CHOICES = ("gpus", "strip_gpus", "ngpus")
 Options = dict[str, Any]
@@ -157,6 +157,8 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         _choice("priority", PRIORITIES, "order among your own jobs"),
         switch("hold", "queue it, but not until released"),
         Flag("after", "ID", line, "only after that job or sweep has succeeded", "repeated"),
+        Flag("after_any", "ID", line, "only after it has ended, however", "repeated"),
+        Flag("reservation", "ID", line, "on the GPUs of that reservation of yours"),
         Flag("gpu_mem", "SIZE|auto", _gpu_mem, "share a GPU by declared or measured memory"),
         Flag("per_gpu", "N", at_least(1), "share a GPU among N jobs"),
         Flag("retries", "N", at_least(0), "run again after a failure"),
@@ -181,7 +183,14 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
     ),
 }
 FLAGS = {flag.name: flag for group in GROUPS.values() for flag in group}
-SHORT = {"-c": "cpu_range", "-n": "new_dir", "-f": "follow"}
+SHORT = {"cpu_range": "-c", "new_dir": "-n", "follow": "-f", "lines": "-n"}
+
+
+def name_of(word: str, known: Collection[str]) -> str:
+    """The name of the flag that `--a-b`, `--a_b` or `-n` spells."""
+    if word.startswith("--"):
+        return word[2:].replace("-", "_")
+    return next((name for name in known if SHORT.get(name) == word), "")
 
 
 def from_table(table: Table) -> Options:
@@ -218,3 +227,13 @@ def overlay(*layers: Options) -> Options:
                 merged = {name: value for name, value in merged.items() if name not in rivals}
         merged |= layer
     return merged
+
+
+def changed(request: Request, asked: Options) -> Request:
+    """The request with these flags. One way of choosing GPUs replaces the others."""
+    fields = {name: value for name, value in asked.items() if name in Request._fields}
+    if request.strip_gpus is not None and "gpus" in fields:
+        fields["strip_gpus"] = fields.pop("gpus")
+    if not fields.keys().isdisjoint(GPU_CHOICES):
+        fields = dict.fromkeys(GPU_CHOICES) | fields
+    return request._replace(**fields)

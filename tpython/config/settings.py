@@ -23,6 +23,7 @@ _QUANTITIES = {
     "saved_code_cap": units.parse_size,
     "settle_time": units.parse_time,
     "probe_time": flags.limit,
+    "health_window": flags.limit,
 }
 
 

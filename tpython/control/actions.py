@@ -15,6 +15,7 @@ from tpython.base.errors import CANNOT_START, TpythonError
 from tpython.jobs import former_hosts, records, submissions
 from tpython.jobs.records import Job
 from tpython.jobs.submissions import Submission
+from tpython.process import tree
 
 _AT_ONCE = 2000  # Records in memory. A sweep may have 100,000.
 
@@ -43,6 +44,25 @@ def readable(job_ids: Iterable[int]) -> Iterator[Job]:
 
 def locate(job: Job) -> Whereabouts:
     return protocol.backend_of(job.host).locate(job)
+
+
+def script_pid(job: Job) -> int | None:
+    """Of a job that runs on this machine. With ranks, it is rank 0's."""
+    if job.state != "running" or job.host != paths.hostname() or tree.birth(job.pid) != job.born:
+        return None
+    return tree.script_under(job.pid, ranked=bool(job.request.ddp))
+
+
+def time_left(sweep: Submission, running: Sequence[Job], waiting: int) -> float | None:
+    """A sweep's, from its last points to succeed and the number that run now."""
+    letters = submissions.tally(sweep.token)
+    done = [job_id for job_id, letter in zip(sweep.ids, letters, strict=False) if letter == "S"]
+    times = [job.ended - job.started for job in readable(done[-20:] if running else ())]
+    if not times:
+        return None
+    usual = sum(times) / len(times)
+    rest = [max(0, usual - (time.time() - job.started)) for job in running]
+    return max(*rest, usual * bool(waiting), (sum(rest) + usual * waiting) / len(running))
 
 
 def unfinished_points(submission: Submission) -> tuple[list[Job], Counter[str]]:

@@ -93,6 +93,7 @@ def remove_aborted(workspace_folders: Collection[str]) -> None:
 def prune(older_than: float) -> int:
     """Remove finished runs with their logs, a whole submission at a time. Returns how many."""
     awaited = {i for job in actions.readable(records.all_active()) for i in job.after}
+    awaited |= {int(j.request.reservation or 0) for j in actions.readable(records.all_active())}
     succeeded, removed = set(), 0
     for token in paths.names_in(f"{paths.home()}/submissions"):
         try:

@@ -3,25 +3,36 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from tpython.base import paths
 from tpython.base.errors import did_you_mean, usage
 from tpython.control import actions
 from tpython.jobs import records
 
+if TYPE_CHECKING:
+    from tpython.jobs.sweep_records import SweepRecord
+
 
 def resolve(words: Iterable[str]) -> list[int]:
-    """Each word is an id, `last`, or the name of a sweep."""
+    """Each word is an id, `last`, the name of a sweep, or a range of ids."""
     found: list[int] = []
     for word in words:
         if word == "last":
             found.append(_last())
-        elif word.isascii() and word.isdigit() and os.path.isdir(paths.job(int(word[:18]))):
+        elif _is_id(word):
             found.append(int(word))
+        elif record := sweep_named(word):
+            found += points_of(record)
         else:
-            found += _sweep(word)
+            found += _range(word)
     return list(dict.fromkeys(found))
+
+
+def _is_id(word: str) -> bool:
+    return word.isascii() and word.isdigit() and os.path.isdir(paths.job(int(word[:18])))
 
 
 def _last() -> int:
@@ -31,15 +42,36 @@ def _last() -> int:
     raise usage("there is no job yet.", "Start one: see `tpython --help`.")
 
 
-def _sweep(name: str) -> list[int]:
+def sweep_named(word: str) -> SweepRecord | None:
+    if word == "last" or _is_id(word):
+        return None
     from tpython.jobs import sweep_records
 
-    if not (record := sweep_records.find(name)):
-        guess = did_you_mean(name, (other.name for other in sweep_records.every()))
-        recent = actions.readable([*records.all_active()[:200], *records.recently_finished(20)])
-        if named := [job.id for job in recent if job.name == name]:
-            raise usage("a job goes by its number, not its name.", f"{name} is job {max(named)}.")
-        raise usage(f"there is no job or sweep {name}.", f"{guess}`tpython jobs --all` lists them.")
-    every = {job_id for jobs in record.points.values() for job_id in jobs.values()}
-    ids = every.intersection([*record.current, *records.all_active()])
+    return sweep_records.find(word)
+
+
+def points_of(record: SweepRecord) -> list[int]:
+    """The latest job of every point that the sweep has had.
+
+    Runs with other extra arguments than the latest count only while they are unfinished.
+    """
+    active, current, ids = set(records.all_active()), set(record.current), set[int]()
+    for kind, jobs in record.points.items():
+        is_latest = not current.isdisjoint(jobs.values()) if current else not kind
+        ids.update(jobs.values() if is_latest else active.intersection(jobs.values()))
     return sorted(job_id for job_id in ids if os.path.isdir(paths.job(job_id)))
+
+
+def _range(word: str) -> list[int]:
+    from tpython.jobs import sweep_records
+
+    if ends := re.fullmatch(r"(\d{1,12})-(\d{1,12})", word, re.ASCII):
+        wanted = range(int(ends[1]), min(int(ends[2]), records.last_id()) + 1)
+        if ids := [job_id for job_id in wanted if os.path.isdir(paths.job(job_id))]:
+            return ids
+        raise usage(f"there is no job in the range {word}.", "`tpython jobs --all` lists them.")
+    guess = did_you_mean(word, (other.name for other in sweep_records.every()))
+    recent = actions.readable([*records.all_active()[:200], *records.recently_finished(20)])
+    if named := [job.id for job in recent if job.name == word]:
+        raise usage("a job goes by its number, not its name.", f"{word} is job {max(named)}.")
+    raise usage(f"there is no job or sweep {word}.", f"{guess}`tpython jobs --all` lists them.")

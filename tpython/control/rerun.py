@@ -17,7 +17,17 @@ from tpython.launch import resolve
 from tpython.model import Env, JobSpec, Request
 
 # How one submission was timed, and what it overrode, do not carry over to the next.
-_ONCE = ("hold", "after", "force", "fresh_code", "shell", "conda_env", "notify")
+_ONCE = (
+    "hold",
+    "after",
+    "after_any",
+    "reservation",
+    "force",
+    "fresh_code",
+    "shell",
+    "conda_env",
+    "notify",
+)
 
 
 def spec_from(job: Job, typed: Options, extra: Sequence[str]) -> JobSpec:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tpython.backends.protocol import Receipt, submitter_for
 from tpython.base import paths
-from tpython.base.errors import usage
+from tpython.base.errors import TpythonError, usage
 from tpython.jobs.submissions import Submission
 from tpython.launch import check_program, resolve
 from tpython.model import Context, JobSpec, Program, Request, Workspace
+
+if TYPE_CHECKING:
+    from tpython.jobs.records import Job
 
 
 class SweepOptions(NamedTuple):
@@ -26,12 +29,31 @@ class SweepOptions(NamedTuple):
 def spec_of(request: Request, context: Context, saved: Workspace | None = None) -> JobSpec:
     """A resolved request as a job to submit or print. Its program is checked then."""
     resolve.refuse_on_slurm(request, os.environ)
-    after: tuple[int, ...] = ()
-    if request.after:
-        from tpython.control import actions, ids
+    if request.reservation:
+        request = request._replace(reservation=str(_reservation(request.reservation)))
+    after = [job.id for job in _jobs(request.after)]
+    however = tuple(job.id for job in _jobs(request.after_any) if job.id not in after)
+    return JobSpec(request, Program(), context, (*after, *however), saved, after_any=however)
 
-        after = tuple(job.id for job in actions.current(ids.resolve(request.after)))
-    return JobSpec(request, Program(), context, after, saved)
+
+def _jobs(words: Sequence[str]) -> Iterable[Job]:
+    if not words:
+        return ()
+    from tpython.control import actions, ids
+
+    return actions.current(ids.resolve(words))
+
+
+def _reservation(word: str) -> int:
+    from tpython.jobs import reservations
+
+    job, fix = next(iter(_jobs([word])), None), "Make one with `tpython reserve`."
+    if not (job and reservations.is_reservation(job)):
+        raise usage(f"job {word} is no reservation.", fix)
+    if job.state != "running" or job.host != paths.hostname():
+        why = "has ended" if job.finished else "is not in force on this machine"
+        raise TpythonError(f"reservation {job.id} {why}.", fix)
+    return job.id
 
 
 def render(spec: JobSpec, here: str) -> str:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from topology.driver import Links
 from tpython.base import text
 from tpython.gpus import packing, picking
-from tpython.gpus.claims import Booking, Waiter
+from tpython.gpus.claims import Booking, Claim, Waiter
 from tpython.gpus.usage import GpuUsage, describe, user_name
 
 
@@ -24,6 +25,10 @@ class GpuNeed(NamedTuple):
     force: bool = False
     joins_own: bool = False
     cpus: int = 0  # How many CPUs of those GPUs it takes, if not all.
+    reservation: int = 0  # The job of ours whose claim it passes over.
+
+    def may_pass(self, claim: Claim) -> bool:
+        return 0 < self.reservation == claim.job and claim.uid == os.getuid()
 
 
 class Verdict(NamedTuple):

@@ -54,9 +54,10 @@ class Claim(NamedTuple):
     booking: Booking = Booking()
     cpus: tuple[int, ...] = ()
     container: str = ""
-    # These two come from the file's name and owner.
+    # These come from the file's name and owner, and from a file beside it.
     tag: str = ""
     uid: int = -1
+    idle_since: float = 0
 
 
 class Waiter(NamedTuple):
@@ -136,3 +137,11 @@ def signed(notice: Notice, tag: str, uid: int) -> Notice:
     """The notice with what its file's name and owner say."""
     namesake = uid == os.getuid() and notice.container not in ("", own_container())
     return notice._replace(tag=tag, uid=uid + ELSEWHERE * namesake)
+
+
+def encode_idle(since: float) -> bytes:
+    return json.dumps({"version": store.VERSION, "since": since}).encode() + b"\n"
+
+
+def decode_idle(content: bytes) -> float:
+    return float(min(time.time(), _checked({"since": 0}, _load(content)).get("since", 0)))

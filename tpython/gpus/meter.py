@@ -36,6 +36,13 @@ class Meter:
         self.had_company = False
         self.load_sum = self.samples = 0
         self.sampled_at = time.time()
+        # Of the busiest GPU, whoever causes it: the latest, and the sum over time.
+        self.whole_load: int | None = None
+        self.load_seconds = self.seconds = 0.0
+
+    @property
+    def mean_whole_load(self) -> int | None:
+        return round(self.load_seconds / self.seconds) if self.seconds else None
 
     @property
     def load(self) -> int:
@@ -56,7 +63,12 @@ class Meter:
             self.peak = max(self.peak, memory)
             if memory and with_load:
                 loads.append(self._load(gpu, [process.pid for process in own], len(everyone)))
-        self.sampled_at = time.time()
+        whole = [load for gpu in self.gpus if (load := driver.current().load(gpu)) is not None]
+        self.whole_load = max(whole) if len(whole) == len(self.gpus) else None
+        before, self.sampled_at = self.sampled_at, time.time()
+        if self.whole_load is not None:
+            self.seconds += self.sampled_at - before
+            self.load_seconds += self.whole_load * (self.sampled_at - before)
         if loads:
             self.first_seen = self.first_seen or time.monotonic()
             self.load_sum, self.samples = self.load_sum + max(loads), self.samples + 1

@@ -37,6 +37,13 @@ class Overview(NamedTuple):
     views: list[GpuUsage]
     waiters: list[Waiter]
 
+    def for_need(self, need: GpuNeed) -> Overview:
+        """To a reservation's jobs, its GPUs are as good as free, and are kept for nobody."""
+        claims = {claim for view in self.views for claim in view.claims if need.reservation}
+        if not any(map(need.may_pass, claims)):
+            return self
+        return Overview(with_claims(self.views, [c for c in claims if not need.may_pass(c)]), [])
+
 
 class GpuReserver:
     """Reserve GPUs, or publish that a job is waiting for them. It has one such request at most."""
@@ -63,6 +70,7 @@ class GpuReserver:
 
         `own_ahead` are our own earlier ones.
         """
+        overview = overview.for_need(need)
         ahead = admission.in_turn(overview.waiters)
         if self.waiter and not own_ahead:
             ahead = admission.in_turn([*ahead, self.waiter])
@@ -133,7 +141,7 @@ class GpuReserver:
 
 def offer(need: GpuNeed, verdict: Verdict, overview: Overview, machine: Machine) -> Grant:
     """What the job would get, with nothing claimed."""
-    gpus = verdict.gpus or ()
+    gpus, overview = verdict.gpus or (), overview.for_need(need)
     shares = [machine.shares[gpu] for gpu in gpus]
     if need.cpus:
         others = (claim for gpu in gpus for claim in overview.views[gpu].claims)

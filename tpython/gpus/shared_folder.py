@@ -21,6 +21,7 @@ from tpython.gpus.claims import Booking, Claim, Waiter
 STALE_AFTER = 30
 _LARGEST = 64 << 10
 _MOST_FILES = 500_000
+_BESIDE = ("use", "idle")  # The endings of the files that tell more of a claim.
 _OPEN = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 
 
@@ -56,12 +57,19 @@ class Published:
     def measured(self, booking: Booking) -> None:
         """Publish what the job turned out to need, beside its claim, which never changes."""
         self.booking = booking
+        self._write_beside("use", claims.encode(booking))
+
+    def mark_idle(self, since: float) -> None:
+        """Publish since when its GPUs have been idle, or 0 if they no longer are."""
+        self._write_beside("idle", claims.encode_idle(since))
+
+    def _write_beside(self, ending: str, content: bytes) -> None:
         with suppress(OSError):
-            store.write_bytes(f"{self.path}.use", claims.encode(booking), mode=0o644)
-            os.chmod(f"{self.path}.use", 0o644)  # Whatever the umask is.
+            store.write_bytes(f"{self.path}.{ending}", content, mode=0o644)
+            os.chmod(f"{self.path}.{ending}", 0o644)  # Whatever the umask is.
 
     def withdraw(self) -> None:
-        for path in (self.path, f"{self.path}.use"):
+        for path in (self.path, *(f"{self.path}.{ending}" for ending in _BESIDE)):
             with suppress(OSError):
                 os.unlink(path)
         locks.release(self.fds[0])
@@ -93,14 +101,15 @@ class SharedFolder:
     def read(self) -> tuple[list[Claim], list[Waiter]]:
         found, waiters = [], []
         for folder in self.folders():
-            for name, content, uid, use in _live_files(folder, self.dead):
+            for name, content, uid, (use, idle) in _live_files(folder, self.dead):
                 tag, _, kind = name.partition(".")
                 if kind == "wait":
                     if waiter := claims.decode(Waiter, content, self.index_of):
                         waiters.append(claims.signed(waiter, tag, uid))
                 elif claim := claims.decode(Claim, content, self.index_of):
                     booking = claims.decode_booking(use) if use and claim.booking.packs else None
-                    claim = claim._replace(booking=booking or claim.booking)
+                    since = claims.decode_idle(idle) if idle else 0
+                    claim = claim._replace(booking=booking or claim.booking, idle_since=since)
                     found.append(claims.signed(claim, tag, uid))
         return found, waiters
 
@@ -162,8 +171,10 @@ def _publish(folder: str, name: str, content: bytes) -> Published:
     return Published(f"{folder}/{name}", (fd, holder))
 
 
-def _live_files(folder: str, dead: set[tuple[str, int]]) -> Iterator[tuple[str, bytes, int, bytes]]:
-    """Each live file's name, content, owner and measurement. Removes our own dead ones."""
+def _live_files(
+    folder: str, dead: set[tuple[str, int]]
+) -> Iterator[tuple[str, bytes, int, list[bytes]]]:
+    """Each live file's name, content, owner and the files beside it. Removes our own dead ones."""
     try:
         where = os.open(folder, _OPEN | os.O_DIRECTORY)
     except OSError:
@@ -176,10 +187,11 @@ def _live_files(folder: str, dead: set[tuple[str, int]]) -> Iterator[tuple[str, 
             if name.endswith((".claim", ".wait")) and (name, inode) not in dead:
                 alive, content = _read(where, name, uid)
                 if content and alive:
-                    use = _read(where, f"{name}.use", uid)[1] if f"{name}.use" in names else b""
-                    yield name, content, uid, use
+                    beside = (f"{name}.{ending}" for ending in _BESIDE)
+                    more = [_read(where, n, uid)[1] if n in names else b"" for n in beside]
+                    yield name, content, uid, more
                 elif alive is False and name.endswith(".claim") and uid == os.getuid():
-                    _remove(where, name, f"{name}.use")
+                    _remove(where, name, *(f"{name}.{ending}" for ending in _BESIDE))
                 elif alive is False and name.endswith(".claim"):
                     dead.add((name, inode))
             if uid == os.getuid() and not name.endswith(".claim"):
@@ -211,7 +223,7 @@ def _read(where: int, name: str, uid: int) -> tuple[bool | None, bytes]:
 def _remove_if_abandoned(where: int, name: str, names: Collection[str]) -> None:
     with suppress(OSError):
         old = time.time() - os.lstat(name, dir_fd=where).st_mtime > 2 * STALE_AFTER
-        needed = name.endswith(".use") and name.removesuffix(".use") in names
+        needed = name.endswith(_BESIDE) and name.rpartition(".")[0] in names
         if old and not needed and not _read(where, name, os.getuid())[0]:
             _remove(where, name)
 

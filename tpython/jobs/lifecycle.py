@@ -47,7 +47,7 @@ class OwnedJob:
         self.update(state=state, reason=reason, **fields)
         if self.job.finished:
             if self.job.started or self.job.host == paths.CLUSTER:
-                self.say_outcome(f"{self.job.outcome}.")
+                self.say_outcome(self.job.closing_line)
             self.clean_up()
         elif self.submission:
             submissions.mark(self.submission, self.job.id, submissions.letter_of(state))

@@ -10,12 +10,13 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from tpython.base import environment, paths, text
 from tpython.base.errors import TpythonError, usage
 from tpython.config.files import parse_toml
-from tpython.jobs import records, submissions
+from tpython.jobs import failures, records, submissions
 from tpython.jobs.records import Job
 from tpython.jobs.submissions import Submission
 from tpython.model import Env
@@ -80,15 +81,30 @@ def _urls(table: dict[str, Any]) -> Iterator[str]:
 def of_end(job: Job, submission: Submission) -> None:
     """Tell of the end of a job, or of the sweep whose last job it is."""
     title, body = f"{job.name} {job.state}", f"{job.outcome}, on {paths.hostname()}. Log: {job.log}"
+    body += f"\nCause: {job.cause}" * bool(job.cause)
     if submission.sweep:
         counts = submissions.summary(submissions.tally(submission.token))
         title = f"sweep {submission.sweep} ended: {counts}"
-        body = f"{title}, on {paths.hostname()}."
+        body = f"{title}, on {paths.hostname()}.{_causes(submission)}"
     send(submission.context.notify, submission.context.env, f"tpython: {title}", body, job.log)
+
+
+def _causes(submission: Submission) -> str:
+    """A line for each of the most frequent causes among a sweep's first failures."""
+    failed = []
+    letters = zip(submission.ids, submissions.tally(submission.token), strict=False)
+    for job_id in islice((job_id for job_id, letter in letters if letter in "FfL"), 200):
+        with suppress(OSError, TpythonError):
+            failed.append(records.read(job_id))
+    return "".join(
+        f"\n{len(ids)} failed, such as job {ids[0]}: {why}"
+        for why, ids in failures.grouped(failed)[:5]
+    )
 
 
 def of_brake(submission: Submission) -> None:
     body = f"{submissions.BRAKE_REASON}, so the rest are held, on {paths.hostname()}."
+    body += _causes(submission)
     context, log = submission.context, records.read(submission.first_id).log
     send(context.notify, context.env, f"tpython: sweep {submission.sweep} is held", body, log)
 

@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 import os
+import re
 import signal
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tpython.base import locks, paths, store, units
 from tpython.model import Program, Request
 
 UNFINISHED = ("queued", "held", "running")
+
+
+class Usage(NamedTuple):
+    """None stands for what was not measured. `gpu_load` is a percentage."""
+
+    cpu_cores: float | None = None
+    peak_ram_mib: int | None = None
+    gpu_load: int | None = None
 
 
 class Job(NamedTuple):
@@ -33,7 +42,14 @@ class Job(NamedTuple):
     peak_gpu_mem: int | None = None
     attempts: int = 0
     after: tuple[int, ...] = ()
+    after_any: tuple[int, ...] = ()  # Those of `after` that need not succeed.
     point: str = ""
+    values: tuple[tuple[str, str], ...] = ()
+    cause: str = ""
+    usage: tuple[Any, ...] = ()  # The fields of a Usage.
+    # Its part of a log that other runs may append to. An end of 0 is the file's.
+    log_start: int = 0
+    log_end: int = 0
     foreground: bool = False
     alone: bool = False  # It ran out of memory beside others, and is retried by itself.
     # The process to signal, and the tag of the job's processes.
@@ -68,6 +84,13 @@ class Job(NamedTuple):
         why = f" ({'; '.join(details)})" if details else ""
         took = f" after {units.show_time(self.ended - self.started)}" if self.started else ""
         return f"job {self.id} {state}{why}{took}"
+
+    @property
+    def closing_line(self) -> str:
+        """The outcome, with the cause if that says more."""
+        is_news = self.cause and not re.match(r"exit code \d+$", self.cause)
+        said = self.exit_code and self.exit_code < 0 and self.cause.startswith("SIG")
+        return f"{self.outcome}: {self.cause}" if is_news and not said else f"{self.outcome}."
 
     @property
     def default_log(self) -> str:

@@ -41,7 +41,9 @@ class Submission(NamedTuple):
         return range(self.first_id, self.first_id + self.size)
 
     def spec_of(self, job: Job) -> JobSpec:
-        return JobSpec(job.request, job.program, self.context, job.after, None, job.point)
+        return JobSpec(
+            job.request, job.program, self.context, job.after, None, job.point, job.after_any
+        )
 
 
 def write(submission: Submission, *, durable: bool, held: bool = False) -> None:

@@ -23,6 +23,7 @@ class SweepRecord(NamedTuple):
     runs: dict[str, dict[str, Any]]
     points: dict[str, dict[str, int]]
     current: tuple[int, ...] = ()  # The jobs of the points that the latest run chose.
+    metrics: tuple[str, ...] = ()
 
 
 def variant(extra: Sequence[str]) -> str:

@@ -47,7 +47,12 @@ class Draft:
             "held" if spec.request.hold else "queued",
         )
         return job._replace(
-            submitted=time.time(), after=spec.after, point=spec.point, log=job.default_log
+            submitted=time.time(),
+            after=spec.after,
+            after_any=spec.after_any,
+            point=spec.point,
+            values=spec.values,
+            log=job.default_log,
         )
 
     def fill(self, others: Iterable[JobSpec]) -> None:

@@ -36,7 +36,7 @@ def wants_no_gpu(request: Request, context: Context) -> bool:
         return request.gpu_words == ("none",)
     if request.ngpus is not None:
         return request.ngpus == 0
-    return _inherited(context) in ("", "-1")
+    return _inherited(context) in ("", "-1") and not request.reservation
 
 
 def granted_elsewhere(request: Request, context: Context) -> int | None:
@@ -110,8 +110,15 @@ def need_of(request: Request, context: Context, machine: Machine) -> GpuNeed:
     usable = context.settings.usable_gpu_mem
     foreground = not (request.queue or request.wait)
     base = GpuNeed(0, (), booking=booking, usable=usable, force=request.force, cpus=request.cpus)
+    reserved = _reserved(request)
+    base = base._replace(reservation=int(request.reservation or 0))
     if words is not None:
-        among = named_gpus(words, gpus)
+        among = reserved if reserved and words == ("all",) else named_gpus(words, gpus)
+        if outside := sorted(set(among).difference(reserved or among)):
+            raise usage(
+                f"reservation {request.reservation} does not have {text.name_gpus(outside)}.",
+                f"It has {text.name_gpus(reserved)}.",
+            )
         for index in among:
             if fault := _fault(gpus[index], request, base):
                 raise TpythonError(f"GPU {index} {fault}.", "Name another, or leave out --gpus.")
@@ -126,7 +133,8 @@ def need_of(request: Request, context: Context, machine: Machine) -> GpuNeed:
         need = _any_of(
             request, context, gpus, base._replace(count=request.ngpus or request.ddp or 1)
         )
-        if foreground and JOB_ID in context.env and len(need.among) == need.count:
+        within = JOB_ID in context.env and _inherited(context) and not reserved
+        if foreground and within and len(need.among) == need.count:
             need = need._replace(named=True, joins_own=True)  # A job's own GPUs, from within.
     check_ranks(request, need.count)
     sizes = sorted((len(sysfs.cpus_of(machine.shares[i])) for i in need.among), reverse=True)
@@ -139,13 +147,27 @@ def need_of(request: Request, context: Context, machine: Machine) -> GpuNeed:
     return need
 
 
+def _reserved(request: Request) -> tuple[int, ...]:
+    """The GPUs of its reservation. After that has ended, the job takes its turn for them."""
+    if not request.reservation:
+        return ()
+    from tpython.jobs import records
+
+    try:
+        return records.read(int(request.reservation)).gpus
+    except FileNotFoundError:
+        raise TpythonError(f"the record of reservation {request.reservation} is gone.") from None
+
+
 def _any_of(request: Request, context: Context, gpus: Sequence[Gpu], need: GpuNeed) -> GpuNeed:
     order, limits = context.settings.gpu_order, []
     among = [index for index in order or range(len(gpus)) if index < len(gpus)]
     if order:
         limits.append("gpu_order")
     variable, visible = driver.current().inherited(context.env)
-    if visible:
+    if reserved := _reserved(request):
+        among, limits = list(reserved), [f"reservation {request.reservation}"]
+    elif visible:
         setting = f"{variable}={context.env[variable]}"
         try:
             inherited = named_gpus([visible.replace(" ", "")], gpus)

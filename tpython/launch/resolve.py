@@ -16,7 +16,7 @@ from tpython.model import Context, Env, Request
 _ONLY_FOR_SLURM = (
     "nodes partition account qos constraint nodelist exclude comment mem requeue sbatch"
 ).split()
-_NOT_FOR_SLURM = ("gpu_mem", "per_gpu", "retries", "kill_after")
+_NOT_FOR_SLURM = ("gpu_mem", "per_gpu", "retries", "kill_after", "reservation")
 
 
 def resolve(
@@ -112,7 +112,7 @@ def _check(request: Request, given: Options) -> Request:
             raise usage(f"--{one} and --{other} exclude each other.", "Give one of them.")
     if request.hold and request.wait and not request.slurm:
         raise usage("--hold and --wait exclude each other.", "Leave out --wait.")
-    if (request.hold or request.after) and not request.wait:
+    if (request.hold or request.after or request.after_any) and not request.wait:
         request = request._replace(queue=True)
     if given.get("cpus") and request.cpu_range != "parse_gpus" and not request.slurm:
         raise usage("--cpus and --cpu_range both choose the CPUs.", "Give one of them.")

@@ -29,8 +29,9 @@ class OutputBuffer:
         self.direct = stat.S_ISREG(os.fstat(fd).st_mode) or os.path.samestat(
             os.fstat(fd), os.stat(os.devnull)
         )
+        self.writer = threading.Thread(target=self._run, daemon=True)
         if not self.direct:
-            threading.Thread(target=self._run, daemon=True).start()
+            self.writer.start()
 
     def write(self, data: bytes) -> None:
         if self.direct:
@@ -72,6 +73,12 @@ class OutputBuffer:
             self.chunks.clear()
             self.spilled = self.unspilled = 0
             self.changed.notify_all()
+
+    def finish(self) -> None:
+        """After `close`, wait until its descriptor is no longer in use."""
+        self.writer.join()
+        if self.spill is not None:
+            os.close(self.spill)
 
     def _run(self) -> None:
         while True:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import signal
+import struct
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +14,7 @@ from typing import NoReturn
 
 ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 USER = (signal.SIGUSR1, signal.SIGUSR2)
+_SI_KERNEL, _SI_QUEUE = 0x80, -1
 
 
 class Stopped(BaseException):
@@ -80,6 +83,41 @@ class Inbox:
             return os.read(self.fd, 4096)
         except BlockingIOError:
             return b""
+
+
+class Interrupts:
+    """SIGINT as something to read, with its sender: only Ctrl-C at a terminal may escalate."""
+
+    def __init__(self) -> None:
+        import ctypes
+
+        wanted = signal.getsignal(signal.SIGINT) != signal.SIG_IGN
+        mask = (ctypes.c_ulong * 32)(wanted << signal.SIGINT - 1)
+        self.fd = ctypes.CDLL(None).signalfd(-1, mask, os.O_NONBLOCK | os.O_CLOEXEC)
+        if self.fd < 0:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT] * wanted)
+
+    def take(self) -> list[bool]:
+        """For each that has come, whether it was typed: here, or where `send_typed` was called."""
+        with suppress(BlockingIOError):
+            senders = struct.iter_unpack("8xiI112x", os.read(self.fd, 1024))
+            return [code in (_SI_KERNEL, _SI_QUEUE) or pid == os.getpid() for code, pid in senders]
+        return []
+
+
+def send_typed(pid: int) -> None:
+    """Pass on a Ctrl-C that was typed at a terminal which `pid` does not have."""
+    import ctypes
+
+    ctypes.CDLL(None).sigqueue(pid, signal.SIGINT, None)
+
+
+def stop_self() -> None:
+    """Stop as Ctrl-Z would, and return when continued."""
+    handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+    os.kill(os.getpid(), signal.SIGTSTP)
+    signal.signal(signal.SIGTSTP, handler)
 
 
 def hold_back() -> None:

@@ -7,6 +7,7 @@ import os
 import select
 import threading
 import time
+from collections import deque
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from tpython.process.output_buffer import OutputBuffer
 
 _PIPE = 1 << 20
 _CHUNK = 120 << 10  # Stays in the cache, and below the size that malloc maps afresh each time.
-_TAIL = 1 << 15
+_TAIL, _REPLAYED = 1 << 17, 2000
 
 
 class Pty(NamedTuple):
@@ -39,7 +40,9 @@ class Streams:
         self.ends: dict[int, int] = {}  # What the job gets as 0, 1 and 2.
         self.sources: dict[int, _Source] = {}
         self.buffers: dict[int, OutputBuffer] = {}
-        self.tail = b""
+        self.viewers: dict[int, OutputBuffer] = {}  # By the socket of each `attach`.
+        self.folder, self.recent, self.recent_size = folder, deque[bytes](), 0
+        self.moved = 0  # Bytes of output so far.
         self.mid_line = False  # Where our own words go.
         self.busy = threading.Lock()
         if pty:
@@ -59,6 +62,29 @@ class Streams:
         self.closing = False
         if attended:
             self.start()
+
+    @property
+    def tail(self) -> bytes:
+        """The last of the job's output."""
+        return b"".join(tuple(self.recent))
+
+    def forget_tail(self) -> None:
+        with self.busy:
+            self.recent, self.recent_size = deque(), 0
+
+    def add_viewer(self, fd: int) -> None:
+        """Send it the last lines, and all that follows."""
+        buffer = OutputBuffer(fd, self.folder)
+        with self.busy:
+            last = self.tail[-_REPLAYED:]
+            if last := last.split(b"\n", 1)[-1] if len(last) == _REPLAYED else last:
+                buffer.write(last)
+            self.viewers[fd] = buffer
+
+    def remove_viewer(self, fd: int) -> None:
+        self.viewers[fd].close()
+        with self.busy:
+            self.viewers.pop(fd).finish()
 
     def start(self) -> None:
         if not self.pump:
@@ -95,6 +121,8 @@ class Streams:
             self._show(words)
 
     def _show(self, words: str) -> None:
+        for viewer in tuple(self.viewers.values()):
+            viewer.write(b"\n" * (not ends_line(self.tail)) + text.message(words))
         if buffer := self.buffers.get(2):
             raw = self.pty and 0 in self.pty.stands_for and 2 in self.pty.stands_for
             message, self.mid_line = b"\n" * self.mid_line + text.message(words), False
@@ -121,13 +149,20 @@ class Streams:
             data = os.read(fd, _CHUNK)
         except OSError:
             return 0
+        if not data:
+            return 0
         source = self.sources[fd]
         if source.buffer:
             source.buffer.write(data)
             if source.buffer is self.buffers[2] and not is_blank(data):
                 self.mid_line = not ends_line(data)
         self.log.write(source.collapser.feed(data, time.monotonic()))
-        self.tail = data if len(data) >= _TAIL else self.tail[-_TAIL:] + data
+        for viewer in self.viewers.values():
+            viewer.write(data)
+        self.recent.append(data)
+        self.recent_size, self.moved = self.recent_size + len(data), self.moved + len(data)
+        while self.recent_size - len(self.recent[0]) >= _TAIL:
+            self.recent_size -= len(self.recent.popleft())
         return len(data)
 
     def flush(self) -> None:

@@ -34,13 +34,15 @@ class Supervisor:
         self.inbox = signals.Inbox((*signals.ENDING, *signals.USER, signal.SIGCHLD))
         self.poller = select.poll()
         self.poller.register(self.inbox.fd, select.POLLIN)
+        self.to_guard = to_guard
         self.poller.register(to_guard, 0)
         if from_front is not None:
             self.poller.register(from_front, select.POLLIN)
+        self.watched: dict[int, Callable[[], None]] = {}
         self.why_stopped = ""
         self.interrupted = self.forced = self.suspended = self.ranked = self.children = False
         self.on_suspend: Callable[[bool], object] = bool
-        self.on_tick: Callable[[], object] = bool  # Twice a second while the job runs.
+        self.on_tick: list[Callable[[], None]] = []  # Twice a second while the job runs.
         self.hushed = False  # The agent was not told how its ranks ended.
         self.helpers: set[int] = set()  # Children of ours that are no part of the job.
         self.main, self.code = 0, 0
@@ -51,6 +53,14 @@ class Supervisor:
         if self.terminal is not None:
             signal.signal(signal.SIGTTOU, signal.SIG_IGN)
             fcntl.ioctl(self.terminal, termios.TIOCSCTTY, 0)
+
+    def watch(self, fd: int, on_readable: Callable[[], None]) -> None:
+        self.watched[fd] = on_readable
+        self.poller.register(fd, select.POLLIN)
+
+    def unwatch(self, fd: int) -> None:
+        if self.watched.pop(fd, None):
+            self.poller.unregister(fd)
 
     def spawn(
         self, program: str, argv: Sequence[str], env: Mapping[str, str], ranked: bool
@@ -70,16 +80,18 @@ class Supervisor:
                 os.tcsetpgrp(self.terminal, self.main)
                 os.killpg(self.main, signal.SIGCONT)  # In case it read before the terminal was its.
 
-    def wait(self, limit: float, if_it_lasts: Callable[[], None]) -> int:
+    def wait(self, limit: float, *if_it_lasts: Callable[[], None]) -> int:
         """The main process's exit code. After `limit` seconds, if that is not 0, it is stopped."""
         self.stop_at = time.monotonic() + limit if limit else _NEVER
         self.step(_BRIEF)  # A command that is over at once needs no threads.
         if self.main:
             self.streams.start()
-            if_it_lasts()
+            for call in if_it_lasts:
+                call()
         while self.main:
             self.step(0.05 if self.paused else 0.5)
-            self.on_tick()
+            for call in self.on_tick:
+                call()
             if self.main and time.monotonic() >= self.stop_at:
                 self.stop_at = _NEVER
                 self.stop(f"stopped after {units.show_time(limit)} (--kill_after)")
@@ -123,7 +135,9 @@ class Supervisor:
         for fd, _ in self.poller.poll(max(0.02, wake - now) * 1000 if timeout != 0 else 0):
             if fd == self.from_front:
                 self._on_front(fd)
-            elif fd != self.inbox.fd:
+            elif fd in self.watched:
+                self.watched[fd]()
+            elif fd == self.to_guard:
                 self.poller.unregister(fd)
                 self.stop("its guard process was killed")
         for number in self.inbox.take():
@@ -159,6 +173,10 @@ class Supervisor:
             if not words and self.main:
                 self.stop("its launcher was killed")
             return
+        self.obey(words)
+
+    def obey(self, words: bytes) -> None:
+        """Do what a front says."""
         for word in words:
             if word in (front.SUSPEND, front.RESUME):
                 self._suspend(word == front.SUSPEND)

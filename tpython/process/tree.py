@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING
@@ -27,7 +27,8 @@ def adopt_orphans() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def _stat(pid: int) -> list[bytes]:
+def stat(pid: int) -> list[bytes]:
+    """The fields of /proc/PID/stat that follow the name; none if it has gone."""
     try:
         with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
             return file.read().rpartition(b")")[2].split()
@@ -37,20 +38,20 @@ def _stat(pid: int) -> list[bytes]:
 
 def birth(pid: int) -> str:
     """Tells a process from any other that has had or will have its pid. Empty once it has ended."""
-    fields = _stat(pid)
+    fields = stat(pid)
     return f"{boot_id()}/{fields[19].decode()}" if fields and fields[0] != b"Z" else ""
 
 
 def is_dying(pid: int) -> bool:
     """Killed or exiting. On a busy machine it may hold its locks for a while yet."""
-    fields = _stat(pid)
+    fields = stat(pid)
     return bool(
         fields and (int(fields[6]) & _PF_EXITING or int(fields[28]) >> signal.SIGKILL - 1 & 1)
     )
 
 
 def is_stopped(pid: int) -> bool:
-    return _stat(pid)[:1] in ([b"T"], [b"t"])
+    return stat(pid)[:1] in ([b"T"], [b"t"])
 
 
 @cache
@@ -70,9 +71,44 @@ def signal_if_same(pid: int, born: str, number: int) -> bool:
 
 def ancestors(pid: int) -> list[int]:
     found: list[int] = []
-    while (fields := _stat(pid)) and (pid := int(fields[1])) > 1 and pid not in found:
+    while (fields := stat(pid)) and (pid := int(fields[1])) > 1 and pid not in found:
         found.append(pid)
     return found
+
+
+def owner(pid: int) -> int:
+    return os.stat(f"/proc/{pid}").st_uid
+
+
+def children(pid: int) -> list[int]:
+    """Oldest first. This reads only that process, where psutil would read every one."""
+    found: list[int] = []
+    with suppress(OSError):
+        if not os.path.exists(f"/proc/{pid}/task/{pid}/children"):  # Not every kernel has it.
+            everyone = (int(name) for name in os.listdir("/proc") if name.isdigit())
+            return [other for other in everyone if stat(other)[1:2] == [b"%d" % pid]]
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with suppress(OSError), open(f"/proc/{pid}/task/{thread}/children", "rb", 0) as file:
+                found += map(int, file.read().split())
+    return found
+
+
+def descendants(pid: int, spare: Collection[int] = ()) -> Iterator[int]:
+    for child in children(pid):
+        if child not in spare and not _is_apart(child):
+            yield child
+            yield from descendants(child, spare)
+
+
+def script_under(keeper: int, *, ranked: bool) -> int | None:
+    """The pid of the script that a keeper runs. Rank 0's is the child of its rank.sh."""
+    leaders = (pid for pid in children(keeper) if stat(pid)[2:4] == [b"%d" % pid, b"%d" % keeper])
+    main = next(leaders, None)
+    for shim in children(main) if main and ranked else ():
+        with suppress(OSError), open(f"/proc/{shim}/environ", "rb") as file:
+            if b"LOCAL_RANK=0" in file.read().split(b"\0"):
+                return next(iter(children(shim)), None)
+    return None if ranked else main
 
 
 def _words(pid: int) -> list[str]:
@@ -129,7 +165,7 @@ def family(spare: Iterable[int] = ()) -> dict[Process, int]:
 
     inside, spared, found = {os.getpid()}, set(spare), {}
     for process in psutil.Process().children(recursive=True):
-        fields = _stat(process.pid)
+        fields = stat(process.pid)
         if not fields or int(fields[1]) not in inside or process.pid in spared:
             continue
         if not _is_apart(process.pid):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import csv
 import io
 import os
 import tarfile
@@ -14,6 +13,7 @@ from tpython.command import shell
 from tpython.jobs import notify, saved_code, submissions
 from tpython.jobs.records import Job
 from tpython.jobs.sweep_records import SweepRecord
+from tpython.sweeps import results
 from tpython.workspace import provenance
 from tpython.workspace.restore import VERSION_HEADER
 
@@ -30,7 +30,7 @@ def write(record: SweepRecord, kind: str, jobs: Sequence[Job]) -> str:
             bundle.addfile(member, io.BytesIO(content))
 
         add(os.path.basename(run["file"]), run["text"].encode())
-        add("results.csv", _results(jobs))
+        add("results.csv", _results(record, jobs))
         for name, content in _code(run["submission"]).items():
             add(f"code/{name}", content)
         for job in jobs:
@@ -58,23 +58,15 @@ def _code(token: str) -> dict[str, bytes]:
     return {name: code[name] for name in sorted(shown)}
 
 
-def _results(jobs: Sequence[Job]) -> bytes:
-    table = io.StringIO()
-    writer = csv.writer(table)
-    writer.writerow(
-        ["point", "job", "state", "exit_code", "seconds", "peak_gpu_mem_mib", "arguments"]
+def _results(record: SweepRecord, jobs: Sequence[Job]) -> bytes:
+    rows = list(results.rows(jobs, record.metrics, record))
+    header = ["point", "job", "state", "exit_code", "seconds", "peak_gpu_mem_mib", "arguments"]
+    cells = (
+        [
+            *(job.point, job.id, job.state, job.exit_code, row.seconds, job.peak_gpu_mem),
+            shell.join([*filter(None, [job.request.target]), *job.request.args]),
+            *row.metrics.values(),
+        ]
+        for job, row in zip(jobs, rows, strict=True)
     )
-    for job in jobs:
-        seconds = round(job.ended - job.started, 1) if job.started and job.ended else ""
-        words = shell.join(filter(None, [job.request.target])), shell.join(job.request.args)
-        row = (
-            job.point,
-            job.id,
-            job.state,
-            job.exit_code,
-            seconds,
-            job.peak_gpu_mem,
-            " ".join(words).strip(),
-        )
-        writer.writerow(map(text.csv_cell, row))
-    return table.getvalue().encode()
+    return os.fsencode(results.as_csv([[*header, *record.metrics], *cells]))

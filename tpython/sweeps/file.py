@@ -1,14 +1,12 @@
-"""Read a sweep file, and make a command of each of its points. No I/O happens here."""
+"""Read a sweep file, and make a command of each of its points."""
 
 from __future__ import annotations
 
-import io
 import re
 import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import islice
 from typing import NamedTuple
 
 from tpython.base.errors import TpythonError, did_you_mean, usage
@@ -16,10 +14,14 @@ from tpython.command import shell, split
 from tpython.config import flags
 from tpython.config.files import Table, parse_toml
 from tpython.config.flags import Options
-from tpython.sweeps import grid
+from tpython.sweeps import command_list, grid
 from tpython.sweeps.grid import Choice, Float, Values
 
-_KEYS = ("command", "completed_flag", "arg_style", "launch", "grid", "exclude", "include")
+_AXES = ("grid", "range", "random")
+_KEYS = (
+    *("command", "completed_flag", "arg_style", "metrics", "samples", "seed"),
+    *("launch", *_AXES, "exclude", "include"),
+)
 _PLACEHOLDER = r"(?<!\$)\{([^{}\s]+)\}"
 _HYDRA_FOLDERS = (
     "unless your config says otherwise, Hydra names a run's folder by the second, so points that "
@@ -31,6 +33,7 @@ _HYDRA_FOLDERS = (
 class Point(NamedTuple):
     name: str
     options: Callable[[], Options]  # What its command sets of a Request.
+    values: tuple[tuple[str, str], ...] = ()
 
 
 class Sweep(NamedTuple):
@@ -39,6 +42,7 @@ class Sweep(NamedTuple):
     launch: Options
     completed_flag: str = ""
     advice: str = ""  # For when its points run side by side.
+    metrics: tuple[str, ...] = ()
 
 
 def read(text: str, path: str, choice: Choice) -> Sweep:
@@ -60,26 +64,9 @@ def _from_lines(text: str, path: str, stem: str, choice: Choice) -> Sweep:
             f"{path} is a list of commands, with no grid.",
             "Leave out --collection, --set and --only.",
         )
-    found = re.finditer(r"(?m)^[^\S\n]*[^\s#]", text)
-    grid.refuse_huge(sum(1 for _ in islice(found, grid.MOST_POINTS + 1)), path)
-    lines = enumerate(map(str.strip, io.StringIO(text, "\n")), 1)
     seen: Counter[str] = Counter()
     points = {}
-    for at, line in ((at, line) for at, line in lines if line and not line.startswith("#")):
-        # What is left without the quoted parts shows an open quote, a comment or a continuation.
-        bare = re.sub(
-            r"""\\.|\$'(?:\\.|[^'])*'|'[^']*'|"(?:\\.|[^"\\])*"|(?<=\s)(#).*""", r"_\1", line
-        )
-        if re.search(r"""['"\\]""", bare):
-            raise usage(
-                f"{path}, line {at}: a quote or a backslash is left open.",
-                "Give one whole command on each line.",
-            )
-        if choice.extra and bare.endswith(" _#"):
-            raise usage(
-                f"{path}, line {at}: its comment would hide the extra arguments.",
-                "Move it to a line of its own.",
-            )
+    for line in command_list.read(text, path, choice.shell, with_extra=bool(choice.extra)):
         seen[line] += 1
         points[f"line-{grid.digest([line, seen[line]])}"] = (
             f"{line} {shell.join(choice.extra)}".rstrip(" ")
@@ -95,8 +82,8 @@ def _from_lines(text: str, path: str, stem: str, choice: Choice) -> Sweep:
 def _from_toml(text: str, path: str, stem: str, choice: Choice) -> Sweep:
     table = _chosen(Table(path, parse_toml(text, path, Float)), choice.collection)
     style = table.get("arg_style", str, "flags")
-    if style not in ("flags", "hydra"):
-        raise table.wrong("arg_style", '"flags" or "hydra"')
+    if style not in ("flags", "equals", "hydra"):
+        raise table.wrong("arg_style", '"flags", "equals" or "hydra"')
     command = _command(table)
     keys, every = grid.expand(table, choice)
     _check_placeholders(table, command, keys)
@@ -114,13 +101,21 @@ def _from_toml(text: str, path: str, stem: str, choice: Choice) -> Sweep:
             name = grid.name_of(values, choice.collection)
             if name not in seen and grid.is_wanted(values, choice.only):
                 seen.add(name)
-                yield Point(name, partial(_options, template, values, name))
+                shown = tuple((key, _joined(value)) for key, value in values.items())
+                yield Point(name, partial(_options, template, values, name), shown)
 
     name = table.convert("name", flags.line) if table.get("name", str, "") else stem
     launch = _launch(table.table("launch"))
     apart = re.search(r"\{name\}|hydra\.run\.dir", " ".join([*command, *keys, *choice.extra]))
     advice = _HYDRA_FOLDERS if style == "hydra" and not apart else ""
-    return Sweep(name, points, launch, table.get("completed_flag", str, ""), advice)
+    metrics = table.items("metrics", str)
+    if not all(metric and metric.isprintable() for metric in metrics):
+        raise table.wrong("metrics", 'a list of names, as in ["val_loss"]')
+    return Sweep(name, points, launch, table.get("completed_flag", str, ""), advice, metrics)
+
+
+def _joined(value: grid.Value) -> str:
+    return str(value) if isinstance(value, str) else ",".join(value)
 
 
 def _launch(table: Table) -> Options:
@@ -142,7 +137,11 @@ def _chosen(table: Table, collection: str) -> Table:
         known = ", ".join(collections.data) or "none"
         raise usage(f"{table.path} has no collection {collection}.", f"It has: {known}.")
     over = collections.table(collection)
-    merged = {key: {**table.table(key).data, **over.table(key).data} for key in ("grid", "launch")}
+    merged = {"launch": {**table.table("launch").data, **over.table("launch").data}}
+    for kind in _AXES:  # A collection may give a key's values in another way.
+        moved = {key for other in _AXES if other != kind for key in over.table(other).data}
+        kept = {key: value for key, value in table.table(kind).data.items() if key not in moved}
+        merged[kind] = {**kept, **over.table(kind).data}
     return Table(table.path, {**table.data, **over.data, **merged})
 
 
@@ -190,8 +189,7 @@ def _options(template: _Template, values: Values, name: str) -> Options:
                 f"{table.path}: an included point has no {found[1]}, which the command needs.",
                 "Give it one.",
             )
-        value = known.get(found[1], found[0])
-        return value if isinstance(value, str) else ",".join(value)
+        return _joined(known.get(found[1], found[0]))
 
     words: list[str] = []
     for word in command:
@@ -210,6 +208,8 @@ def _options(template: _Template, values: Values, name: str) -> Options:
             appended.append(
                 f"{key}={value if isinstance(value, str) else '[' + ','.join(value) + ']'}"
             )
+        elif key not in used and style == "equals":
+            appended.append(f"--{key}={_joined(value)}")
         elif key not in used:
             appended += [f"--{key}", *([value] if isinstance(value, str) else value)]
     args = [*(arg.removeprefix("\0") for arg in options["args"]), *map(str, appended), *extra]

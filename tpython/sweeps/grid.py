@@ -6,12 +6,16 @@ import hashlib
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
 from tpython.base.errors import did_you_mean, usage
 from tpython.config.files import Table
+from tpython.config.flags import Options
+from tpython.sweeps import drawing
+from tpython.sweeps.drawing import Distribution
 
 MOST_POINTS = 100_000
 
@@ -32,6 +36,12 @@ class Choice(NamedTuple):
     sets: tuple[tuple[str, str], ...] = ()
     only: tuple[tuple[str, str], ...] = ()
     extra: tuple[str, ...] = ()
+    shell: str = "bash"
+
+
+def choice_of(options: Options, extra: Sequence[str]) -> Choice:
+    chosen = (options.get("collection", ""), options.get("set", ()), options.get("only", ()))
+    return Choice(*chosen, tuple(extra), options.get("shell", "bash"))
 
 
 def word_of(table: Table, key: str, value: Any) -> str:
@@ -74,9 +84,49 @@ def _axes(table: Table) -> dict[str, list[Value]]:
     return axes
 
 
+def _ranges(table: Table) -> dict[str, list[Value]]:
+    axes: dict[str, list[Value]] = {}
+    for owner, key, name in _leaves(table):
+        ends = owner.data[key]
+        whole = isinstance(ends, list) and all(type(end) is int and abs(end) < 1e18 for end in ends)
+        if not (whole and len(ends) in (2, 3) and ends[2:] != [0] and range(*ends)):
+            raise owner.wrong(
+                key, "whole numbers [start, stop] or [start, stop, step], as in [0, 5]"
+            )
+        refuse_huge(len(range(*ends)), table.path)
+        axes[name] = list(map(str, range(*ends)))
+    return axes
+
+
+def _distributions(table: Table) -> dict[str, Distribution]:
+    found: dict[str, Distribution] = {}
+    for owner, key, name in _leaves(table):
+        axis = name.rpartition(".")[0]
+        if key not in ("uniform", "log_uniform") or not axis or axis in (*found, "name"):
+            raise usage(
+                f"{table.path}: {table.prefix}{name} is no way to draw a value.",
+                "Write it as lr = { log_uniform = [1e-5, 1e-2] }, or with uniform.",
+            )
+        found[axis] = drawing.distribution(owner, key)
+    return found
+
+
 def expand(table: Table, choice: Choice) -> tuple[set[str], Callable[[], Iterator[Values]]]:
     """The keys, and a function that goes through the points' values."""
-    axes = _axes(table.table("grid"))
+    axes, ranges = _axes(table.table("grid")), _ranges(table.table("range"))
+    random = _distributions(table.table("random"))
+    for key, times in Counter([*axes, *ranges, *random]).items():
+        if times > 1:
+            cause = f"{table.path}: {key} is in more than one of [grid], [range] and [random]."
+            raise usage(cause, "Keep one of them.")
+    axes |= ranges
+    samples, seed = table.get("samples", int, 0), table.get("seed", int, 0)
+    if "samples" in table.data and samples < 1:
+        raise table.wrong("samples", "1 or more")
+    if random and not samples:
+        fix = "Put a line such as `samples = 20` above the first table."
+        raise usage(f"{table.path}: [random] needs samples.", fix)
+    has_axes = bool(axes or random)
     includes = [
         {n: _value(t, k, t.data[k]) for t, k, n in _leaves(entry)}
         for entry in table.tables("include")
@@ -90,7 +140,8 @@ def expand(table: Table, choice: Choice) -> tuple[set[str], Callable[[], Iterato
             next((v for v in axes.get(key, ()) if _same(v, typed)), typed)
         )
     axes |= forced
-    refuse_huge(math.prod(map(len, axes.values())) + len(includes), table.path)
+    random = {key: spread for key, spread in random.items() if key not in forced}
+    refuse_huge((samples or math.prod(map(len, axes.values()))) + len(includes), table.path)
     excludes = [_axes(entry) for entry in table.tables("exclude")]
     for key in {key for exclude in excludes for key in exclude}.difference(axes):
         raise usage(
@@ -98,19 +149,21 @@ def expand(table: Table, choice: Choice) -> tuple[set[str], Callable[[], Iterato
             did_you_mean(key, axes, 0).strip(),
         )
 
-    def excluded(values: Values) -> bool:
+    def excluded(values: Mapping[str, Value]) -> bool:
         return any(
             rule and all(any(_same(values[key], one) for one in rule[key]) for key in rule)
             for rule in excludes
         )
 
-    has_grid = bool(table.table("grid").data or not includes)
-
     def every() -> Iterator[Values]:
-        yield from (values for values in _product(axes) if has_grid and not excluded(values))
+        if samples and has_axes:
+            for drawn in drawing.draw(axes, random, samples, seed, lambda v: not excluded(v)):
+                yield {key: Float(v) if key in random else v for key, v in drawn.items()}
+        elif has_axes or not includes:
+            yield from (values for values in _product(axes) if not excluded(values))
         yield from (values | more for values in includes for more in _product(forced))
 
-    return {*axes, *(key for values in includes for key in values)}, every
+    return {*axes, *random, *(key for values in includes for key in values)}, every
 
 
 def _product(axes: Mapping[str, Sequence[Value]]) -> Iterator[Values]:

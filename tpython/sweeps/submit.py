@@ -21,6 +21,7 @@ from tpython.jobs.submissions import Submission
 from tpython.jobs.sweep_records import SweepRecord
 from tpython.launch import resolve
 from tpython.model import Context, JobSpec, Request, Workspace
+from tpython.sweeps import changed_flags
 from tpython.sweeps.file import Point, Sweep
 
 _PER_POINT = ("args", "name", "log_file", "gpus_at")
@@ -56,7 +57,8 @@ def specs(order: Order, wanted: Callable[[str], bool] = bool) -> Iterator[JobSpe
             resolved[key] = spec_of(request, _without_secret_file(order, context), order.saved)
             env = context.env
         spec = resolved[key]
-        yield spec._replace(request=_request_of(point, spec.request, own, order), point=point.name)
+        request = _request_of(point, spec.request, own, order)
+        yield spec._replace(request=request, point=point.name, values=point.values)
 
 
 def _without_secret_file(order: Order, context: Context) -> Context:
@@ -89,6 +91,12 @@ def run(order: Order) -> SweepRecord:
         stale = [
             jobs[name] for name, state in zip(names, standing, strict=True) if state == "braked"
         ]
+        if "active" in standing:
+            active = [
+                jobs[n] for n, state in zip(names, standing, strict=True) if state == "active"
+            ]
+            given = flags.overlay(order.sweep.launch, order.typed)
+            changed_flags.apply(order.sweep.name, active, first, given, order.max_parallel)
         if not order.saved and "succeeded" in standing and not order.again:
             _mention_changes(record, kind)
 
@@ -99,7 +107,8 @@ def run(order: Order) -> SweepRecord:
                     zip((name for name in names if name in todo), submission.ids, strict=True)
                 )
                 record.runs[kind] = order.given | {"submission": submission.token}
-            record = record._replace(current=tuple(filter(None, map(jobs.get, names))))
+            current = tuple(filter(None, map(jobs.get, names)))
+            record = record._replace(current=current, metrics=order.sweep.metrics)
             sweep_records.write(record)
 
         first_id = 0

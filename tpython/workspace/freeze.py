@@ -94,8 +94,9 @@ def _fill(workspace: Workspace, source: Source, settings: Settings, use: Use) ->
         taken, commit, dirty = _restore(source, names), source.commit, source.dirty
     else:
         taken = snapshot.take(root, names)
-        new_code = any(name.endswith(".py") and name not in known for name in choice.files)
-        commit, dirty = head(), has_edits() or new_code
+        new_code = [name for name in choice.files if name.endswith(".py") and name not in known]
+        commit = head()
+        dirty = has_edits() or bool(new_code and not git.ignores_all(root, new_code))
         _explain(source, complaint, choice.unsearched, use.quiet)
     workspace = workspace._replace(snapshot=taken.name, commit=commit, dirty=dirty)
     if not use.in_place:

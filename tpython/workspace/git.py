@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 # Set inside git's hooks, these would point git at another repository.
@@ -18,7 +18,7 @@ class Answer(NamedTuple):
     complaint: str = ""
 
 
-def _ask(root: str, *words: str) -> Callable[[], Answer]:
+def _ask(root: str, *words: str, given: bytes | None = None) -> Callable[[], Answer]:
     """Start git. The returned function waits for it."""
     if not os.path.lexists(f"{root}/.git"):
         return Answer
@@ -28,7 +28,7 @@ def _ask(root: str, *words: str) -> Callable[[], Answer]:
             ["git", "-c", "core.fsmonitor=", *words],
             cwd=root,
             env=env | {"GIT_OPTIONAL_LOCKS": "0"},  # As an option, git before 2.15 refuses it.
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.DEVNULL if given is None else subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
         )
@@ -36,7 +36,7 @@ def _ask(root: str, *words: str) -> Callable[[], Answer]:
         return Answer
 
     def answer() -> Answer:
-        output, errors = process.communicate()
+        output, errors = process.communicate(given)
         if not process.returncode:
             return Answer(output)
         return Answer(complaint=os.fsdecode(errors).strip().partition("\n")[0] or "it failed")
@@ -48,6 +48,12 @@ def tracked(root: str) -> Callable[[], Answer]:
     """Their names, each ended by a NUL."""
     modules = ["--recurse-submodules"] * os.path.exists(f"{root}/.gitmodules")
     return _ask(root, "ls-files", "-z", *modules)
+
+
+def ignores_all(root: str, names: Sequence[str]) -> bool:
+    listing = os.fsencode("".join(f"./{name}\0" for name in names))
+    answer = _ask(root, "check-ignore", "--no-index", "-z", "--stdin", given=listing)()
+    return answer.output.count(b"\0") == len(names)
 
 
 def head(root: str) -> Callable[[], str]:

@@ -11,7 +11,9 @@ from functools import cache, partial
 from tpython.backends.protocol import Whereabouts
 from tpython.base import paths, store
 from tpython.base.errors import TpythonError
-from tpython.jobs import changes, former_hosts, lifecycle, records, recovery
+from tpython.config import flags
+from tpython.config.flags import Options
+from tpython.jobs import changes, former_hosts, lifecycle, records, recovery, submissions
 from tpython.jobs.records import Job
 from tpython.process import tree
 
@@ -73,6 +75,27 @@ class LocalBackend:
         if changed:
             changes.announce(changed)
         return len(changed)
+
+    def check_update(self, job: Job, asked: Options) -> None:
+        from tpython.launch import gpu_needs
+
+        if not self.is_here:
+            cause = f"job {job.id} is on the host {self.host}."
+            raise TpythonError(cause, "Log in there to change it.")
+        context = submissions.read_cached(job.submission).context
+        gpu_needs.survey(flags.changed(job.request, asked), context)
+
+    def update(self, jobs: Sequence[Job], asked: Options) -> int:
+        for token in {job.submission for job in jobs if "max_parallel" in asked}:
+            submissions.amend(token, max_parallel=asked["max_parallel"])
+        changed = 0
+        for job in jobs:
+            with lifecycle.own(job.id) as owned:
+                if owned and owned.job.state in ("queued", "held"):
+                    owned.update(request=flags.changed(owned.job.request, asked))
+                    changed += 1
+        changes.announce(job.id for job in jobs)
+        return changed
 
 
 def _kill(job: Job, grace: float | None, reason: str, told: set[tuple[int, int]]) -> bool:

@@ -48,7 +48,8 @@ def serve() -> None:
     ):
         import_module(f"tpython.workspace.{module}")
     import_module("tpython.command.metadata")
-    import_module("tpython.backends.local.backend")
+    for module in ("backends.local.backend", "backends.local.health_watch", "process.attach"):
+        import_module(f"tpython.{module}")
     hook_folder.hook_sources()
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     with suppress(OSError):
@@ -185,7 +186,7 @@ class Dispatcher:
         self.overviews.clear()
         self.settled = time.monotonic() - self.moved_at > _SETTLED_AFTER
         for group in queue.in_order(list(self.groups.values())):
-            standing = self.dependencies.check(group.after)
+            standing = self.dependencies.check(group.after, group.after_any)
             if standing.never or (group.is_sweep and submissions.must_brake(group.token)):
                 self._stop_group(group, standing.never)
                 return True
@@ -257,7 +258,8 @@ class Dispatcher:
         if self.reserver.gpus != group.machine.gpus:
             self.reserver.use(group.machine.gpus)
         # What runs on a claimed GPU matters only for sharing it, and for saying why a job waits.
-        quick = not (self.settled or group.auto or group.need.booking.packs or group.need.force)
+        shares = group.auto or group.need.booking.packs or group.need.reservation
+        quick = not (self.settled or shares or group.need.force)
         if (key := (group.context.settings, quick)) not in self.overviews:
             if not quick:
                 self.wakeup.watch(self.reserver.folder.folders())
@@ -301,7 +303,8 @@ class Dispatcher:
         owner = lifecycle.lock(job_id)
         try:
             job = records.read(job_id)
-            if owner is not None and job.state == "queued":
+            unchanged = queue.key_of(job) == self.group_of[job_id]
+            if owner is not None and job.state == "queued" and unchanged:
                 job = job._replace(tag=member.tag, gpus=grant.gpus)
                 start = Start(
                     job,

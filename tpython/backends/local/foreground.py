@@ -82,7 +82,7 @@ def _wait(start: Start) -> Start:
 
     try:
         dependencies = Dependencies()
-        while (standing := dependencies.check(job.after)).waits:
+        while (standing := dependencies.check(job.after, job.after_any)).waits:
             tell(standing.waits)
             time.sleep(0.1)
         if standing.never:

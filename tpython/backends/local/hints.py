@@ -5,20 +5,22 @@ from __future__ import annotations
 import os
 
 from tpython.config.flags import FLAGS
-from tpython.jobs import cause
+from tpython.jobs.cause import Failure
 from tpython.model import Request
 
 _USAGE_ERROR = 2  # As argparse and click exit.
 _COMPLAINTS = (b"unrecognized arguments", b"no such option")
 
 
-def after_failure(request: Request, exit_code: int, last_output: bytes) -> str:
+def after_failure(request: Request, exit_code: int, last_output: bytes, failure: Failure) -> str:
     script = request.target if request.kind == "script" else ""
     if script.endswith(".sh") and b"SyntaxError" in last_output:
         return f"Python ran {script}. For a shell, use: tpython exec bash {script}"
-    first = request.ddp and cause.of_first_rank(last_output.decode(errors="replace"))
-    if first and first[1]:  # The launcher's own report has buried it.
-        return f"rank {first[0]} failed first: {first[1]}"
+    # The launcher's own report has buried it, and --quiet leaves out the closing line.
+    if failure.rank and exit_code != _USAGE_ERROR:
+        return f"rank {failure.rank} failed first" + (
+            f": {failure.cause}" if request.quiet else "."
+        )
     if exit_code != _USAGE_ERROR:
         return ""
     lines = last_output.lower().splitlines()

@@ -13,7 +13,7 @@ from topology import driver
 from tpython.backends.local import retries
 from tpython.backends.local.retries import Ending
 from tpython.backends.local.start import Start, apply_submitter_limits, get_ready, start_line
-from tpython.base import locks, text
+from tpython.base import locks, paths, text
 from tpython.base.errors import TpythonError, from_os
 from tpython.gpus import cores
 from tpython.gpus.claims import Claim
@@ -29,6 +29,7 @@ from tpython.process.supervisor import Supervisor
 from tpython.workspace import closing, experiment
 
 if TYPE_CHECKING:
+    from tpython.process.attach import Listener
     from tpython.workspace.job_files import JobFiles
 
 
@@ -68,6 +69,7 @@ class Keeper:
         self.streams: Streams | None = None
         self.supervisor: Supervisor | None = None
         self.files: JobFiles | None = None
+        self.listener: Listener | None = None
 
     @property
     def job(self) -> Job:
@@ -133,29 +135,33 @@ class Keeper:
             self.held.append(experiment.lock(job.program.experiment, job.program.script))
         ready = get_ready(start, job._replace(gpus=start.grant.gpus), self.workspace)
         log_fd, self.files = log.open_log(job.log), ready.begun.files
-        self._mark_running(ready.job)
+        self._mark_running(ready.job._replace(log_start=os.fstat(log_fd).st_size))
         self.streams = Streams(
             log_fd, job.folder, attended=bool(link), pty=link.pty if link else None
         )
         self.supervisor = Supervisor(
             self.streams, self.guard.pipe, link.from_front if link else None, self._grace
         )
-        self.supervisor.on_suspend, self.supervisor.on_tick = (
-            self._note_suspension,
-            self._keep_claim,
-        )
+        self.supervisor.on_suspend = self._note_suspension
+        self.supervisor.on_tick.append(self._keep_claim)
         if job.foreground and saved_code.lacks_edits(start.submission):
             self.supervisor.helpers.add(_record_edits_aside(start.submission))
         for note in filter(None, [*self.notes, *ready.plan.notes, ready.begun.note]):
             self._say(note)
         self._say(start_line(start, ready, self.workspace), routine=True)
-        return retries.run(start, ready, self.workspace, self.supervisor, self._say)
+        return retries.run(start, ready, self.workspace, self.supervisor, self._say, self._listen)
+
+    def _listen(self) -> None:
+        from tpython.process.attach import Listener
+
+        if self.supervisor and not self.listener:
+            self.listener = Listener(self.supervisor, self.job.tag, self.job.id)
 
     def _mark_running(self, job: Job) -> None:
         """Record the start, and what has been settled for `job` so far."""
         fields = {
             name: getattr(job, name)
-            for name in ("program", "log", "cpus", "argv", "changed_configs")
+            for name in ("program", "log", "log_start", "cpus", "argv", "changed_configs")
         }
         # Durable, or after a power cut a queued job could run a second time.
         fields |= {"gpus": self.start.grant.gpus, "durable": not job.foreground}
@@ -209,9 +215,13 @@ class Keeper:
         if over and workspace and (workspace.kept_code or workspace.keep):
             self._say(f"the job's code is kept in {workspace.code}.", routine=True)
         fields = {**ending.fields, "ended": time.time() * over}
+        if over and self.streams and not paths.inside(self.job.log, self.job.folder):
+            fields["log_end"] = os.fstat(self.streams.log.fd).st_size
         recorded = self._record(ending, fields, complain=True)
         if recorded:
             self._release(over)
+        if self.listener:
+            self.listener.close()
         if self.front_link:
             if self.supervisor:
                 self.supervisor.deliver()

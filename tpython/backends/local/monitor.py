@@ -1,4 +1,4 @@
-"""Periodic checks on a running job: its GPU use, its frozen files and its outputs."""
+"""Periodic checks on a running job: its health, its GPU use, its frozen files and its outputs."""
 
 from __future__ import annotations
 
@@ -8,28 +8,42 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from resource import RUSAGE_CHILDREN, getrusage
+from typing import TYPE_CHECKING
 
 from topology.driver import DriverError
+from tpython.base import units
 from tpython.base.errors import TpythonError
 from tpython.gpus import packing, peaks
 from tpython.gpus.claims import Booking
 from tpython.gpus.meter import Meter, asking
 from tpython.gpus.reserve import Grant
+from tpython.gpus.shared_folder import Published
+from tpython.jobs import records, reservations
+from tpython.jobs.records import Job, Usage
 from tpython.model import Workspace
+from tpython.process.supervisor import Supervisor
 from tpython.workspace.copy_mode.manifest import read_manifest, stamp
 from tpython.workspace.job_files import JobFiles
 
-_SLOWEST, _SLOWEST_FOR_WHOLE_GPUS = 2.0, 10.0
+if TYPE_CHECKING:
+    from tpython.backends.local.health_watch import HealthWatch
+
+_SLOWEST, _SAMPLE_EVERY = 2.0, 10.0
+_WARN_BEFORE = 600  # Seconds before a reservation ends.
 
 
 class Monitor:
     """Runs the checks in a thread, since a driver or a network disk may hang."""
 
-    def __init__(self, say: Callable[[str], None]) -> None:
-        self.say = say
+    def __init__(self, say: Callable[[str], None], window: float) -> None:
+        self.say, self.window = say, window
+        self.every = max(0.05, min(_SAMPLE_EVERY, window / 10))
+        self.watch: HealthWatch | None = None
+        self.began, self.used_before = time.monotonic(), getrusage(RUSAGE_CHILDREN)
         self.checks: list[Callable[[], bool]] = []  # Each returns whether it is done.
         self.started, self.over = False, threading.Event()
-        self.slowest = _SLOWEST
+        self.slowest = min(_SLOWEST, self.every)
         self.meter: Meter | None = None
         self.key: peaks.Key | None = None
 
@@ -37,7 +51,7 @@ class Monitor:
         meter = self.meter = Meter(grant.gpus, alone=not booking.packs)
         self.key = key
         if key:
-            self.slowest = max(0.02, min(1.0, settle / 8))
+            self.slowest = max(0.02, min(1.0, self.slowest, settle / 8))
         started = time.monotonic()
         due = started + 0.2 * (not booking.packs)
 
@@ -49,7 +63,7 @@ class Monitor:
                 meter.sample(with_load=bool(key))
             # Opening a real driver is slow. Only a job that shares its GPU needs close watching.
             if not booking.packs:
-                due = now + min(_SLOWEST_FOR_WHOLE_GPUS, max(0.25, (now - started) / 2))
+                due = now + min(self.every, max(0.25, (now - started) / 2))
             settled = meter.first_seen and time.monotonic() - meter.first_seen >= settle
             needed = packing.from_peak(meter.peak, meter.load)._replace(per_gpu=booking.per_gpu)
             if (
@@ -66,6 +80,52 @@ class Monitor:
             if grant.published and not self.over.is_set():
                 grant.published.measured(booking)
             return False
+
+        self.checks.append(check)
+
+    def health(self, job: Job, supervisor: Supervisor, claim: Published | None) -> None:
+        due = self.began + min(0.5, self.every)
+
+        def check() -> bool:
+            nonlocal due
+            if (now := time.monotonic()) >= due:
+                from tpython.backends.local.health_watch import HealthWatch
+
+                due = now + min(self.every, now - self.began)
+                self.watch = self.watch or HealthWatch(
+                    job, supervisor, self.meter, claim, self.window
+                )
+                due = max(due, now + self.watch.sample())
+            return False
+
+        self.checks.append(check)
+
+    def usage(self) -> Usage:
+        """Of the whole run, once it has ended."""
+        used, before = getrusage(RUSAGE_CHILDREN), self.used_before
+        cores = (sum(used[:2]) - sum(before[:2])) / (time.monotonic() - self.began)
+        # The kernel's figure is of the largest process that this keeper has ever had.
+        largest = used.ru_maxrss / 1024 * (used.ru_maxrss > before.ru_maxrss)
+        peak = round(max(largest, self.watch.peak_mib if self.watch else 0))
+        return Usage(
+            round(cores, 2), peak or None, self.meter.mean_whole_load if self.meter else None
+        )
+
+    def reservation(self, job_id: int) -> None:
+        """Warn before the reservation that the job runs on ends."""
+        warned_of = 0.0
+
+        def check() -> bool:
+            nonlocal warned_of
+            held = records.read(job_id)
+            end = reservations.end_of(held)
+            if not held.finished and end != warned_of and end - time.time() < _WARN_BEFORE:
+                warned_of = end
+                self.say(
+                    f"reservation {job_id} ends in {units.show_time(end - time.time())}. This job "
+                    f"keeps its GPUs; `tpython update {job_id} --for 1h` keeps them after it too."
+                )
+            return held.finished
 
         self.checks.append(check)
 

@@ -32,6 +32,7 @@ class Group:
         """Raises TpythonError if such a job can never run here."""
         self.request, self.context, self.alone = job.request, submission.context, job.alone
         self.token, self.after, self.name = job.submission, job.after, submission.sweep or job.name
+        self.after_any = frozenset(job.after_any)
         self.is_sweep, self.max_parallel = bool(submission.sweep), submission.max_parallel
         self.priority = PRIORITIES.index(job.request.priority or "standard")
         self.auto = job.request.gpu_mem == "auto" and not job.alone
@@ -60,7 +61,7 @@ class Group:
             if self.auto
             else None
         )
-        self.jobs[job.id] = key
+        self.jobs[job.id], self.max_parallel = key, submission.max_parallel
         if out_of_order:
             self.jobs = dict(sorted(self.jobs.items()))
 

@@ -14,9 +14,11 @@ from tpython.base import paths
 from tpython.base.errors import CANNOT_START, NOT_EXECUTABLE, TpythonError
 from tpython.command import ranks
 from tpython.gpus import meter
+from tpython.jobs import cause
 from tpython.launch import gpu_needs, printed
 from tpython.model import Workspace
 from tpython.process import signals
+from tpython.process.oom import OomWatch
 from tpython.process.supervisor import Supervisor
 from tpython.workspace import configs
 
@@ -47,14 +49,20 @@ def run(
     workspace: Workspace | None,
     supervisor: Supervisor,
     say: Callable[[str], None],
+    if_it_lasts: Callable[[], None],
 ) -> Ending:
     job, request, files = ready.job, ready.job.request, ready.begun.files
     monitor = _monitor(start, ready, workspace, say)
+    if not request.reserves:
+        monitor.health(job, supervisor, start.grant.published)
+    oom = OomWatch()
+    supervisor.on_tick.append(oom.tick)
     for attempt in range(1, request.retries + 2):
+        supervisor.streams.forget_tail()
         _spawn(supervisor, ready)
         if attempt == 1:
             _save_script(start, ready, workspace, say)
-        exit_code = supervisor.wait(request.kill_after, monitor.start)
+        exit_code = supervisor.wait(request.kill_after, monitor.start, if_it_lasts)
         if ready.plan.ranked:
             first = _first_failure(ready.env[ranks.RANK_EXITS])
             exit_code = (first or exit_code) if exit_code or supervisor.hushed else 0
@@ -71,10 +79,15 @@ def run(
     monitor.stop(succeeded=not exit_code and not stopped)
     if files:
         files.end(say)
-    if exit_code and not stopped and (hint := hints.after_failure(request, exit_code, output)):
-        say(hint)
     peak = (monitor.meter and monitor.meter.peak) or None
-    fields = {"attempts": job.attempts + attempt, "peak_gpu_mem": peak}
+    fields: dict[str, Any] = {"attempts": job.attempts + attempt, "peak_gpu_mem": peak}
+    fields["usage"] = tuple(monitor.usage())
+    if exit_code and not (stopped or crowded or damage):
+        short = oom.has_struck()
+        failure = cause.find(output.decode(errors="replace"), exit_code, short_of_memory=short)
+        fields["cause"] = failure.cause
+        if hint := hints.after_failure(request, exit_code, output, failure):
+            say(hint)
     if damage:
         return Ending("failed", damage, fields | {"exit_code": CANNOT_START}, staying)
     if crowded:
@@ -98,7 +111,13 @@ def _spawn(supervisor: Supervisor, ready: Ready) -> None:
 def _monitor(
     start: Start, ready: Ready, workspace: Workspace | None, say: Callable[[str], None]
 ) -> Monitor:
-    request, context, monitor = start.job.request, start.submission.context, Monitor(say)
+    request, context, monitor = (
+        start.job.request,
+        start.submission.context,
+        Monitor(say, start.submission.context.settings.health_window),
+    )
+    if request.reservation:
+        monitor.reservation(int(request.reservation))
     if start.machine.gpus and start.grant.gpus:
         key = gpu_needs.peak_key(request, context, start.submission.sweep)
         monitor.gpus(start.grant, start.grant.booking, key, context.settings.settle_time)

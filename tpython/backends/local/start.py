@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import resource
 from contextlib import suppress
@@ -89,6 +90,8 @@ def _environment(job: Job, plan: Plan, context: Context) -> Env:
     kept = {*context.env, *DEVICE_VARIABLES, "PYTHONPATH"}
     added = [name for name in plan.env if name not in kept]
     ours[environment.SET_FOR_JOB] = " ".join([*added, ranks.RANK_EXITS])
+    if hidden := [name for name in DEVICE_VARIABLES if plan.env.get(name) == ""]:
+        ours[environment.HIDDEN_FOR_JOB] = json.dumps({n: context.env.get(n) for n in hidden})
     moved = {"PWD": plan.cwd} if plan.cwd != context.cwd else {}
     return context.env | plan.env | ours | moved
 

@@ -18,7 +18,7 @@ from tpython.jobs.records import Job
 from tpython.launch import code, probes
 from tpython.launch.draft import Draft
 from tpython.launch.printed import save_script
-from tpython.model import Context, Env, Policy, Request, Workspace
+from tpython.model import Context, Env, JobSpec, Policy, Request, Workspace
 from tpython.workspace import configs
 from tpython.workspace.copy_mode import arguments
 from tpython.workspace.copy_mode.manifest import read_manifest
@@ -155,14 +155,15 @@ def literal(path: str) -> str:
     return path.replace("%", "%%")
 
 
-def dependencies(after: Sequence[int], earlier: Sequence[str]) -> list[str]:
+def dependencies(spec: JobSpec, earlier: Sequence[str]) -> list[str]:
     """The options that make SLURM wait for the jobs of --after, and for `earlier` arrays."""
-    unfinished = [job for job in map(records.read, after) if not job.finished]
+    unfinished = [job for job in map(records.read, spec.after) if not job.finished]
     for job in unfinished:
         if job.host != paths.CLUSTER:
             cause = f"SLURM cannot wait for job {job.id}, which is not one of its own."
             raise usage(cause, f"Use: tpython wait {job.id} && tpython --slurm ...")
-    waiting = [job.slurm_id for job in unfinished]
+    waiting = [job.slurm_id for job in unfinished if job.id not in spec.after_any]
+    earlier = [*earlier, *(job.slurm_id for job in unfinished if job.id in spec.after_any)]
     kinds = [
         f"{kind}:{':'.join(ids)}"
         for kind, ids in (("afterok", waiting), ("afterany", earlier))

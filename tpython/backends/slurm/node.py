@@ -14,8 +14,7 @@ from tpython.base import locks, paths, text
 from tpython.base.errors import TpythonError
 from tpython.command import threads
 from tpython.gpus.machine import read_hardware
-from tpython.jobs import cause, leftovers, lifecycle, notify, records, submissions
-from tpython.jobs.records import Job
+from tpython.jobs import leftovers, lifecycle, notify, records, submissions
 from tpython.launch import changed_code
 from tpython.model import CpuShare
 
@@ -46,8 +45,6 @@ def ended(job_id: int) -> None:
     with suppress(TpythonError):
         entry = client.queue(os.environ, job.slurm_id).get(job.slurm_id)
     status = tracking.read_status(job)
-    if status.exit_code and job.request.ddp:
-        _name_first_failure(job)
     over = entry and entry.state == "RUNNING" and not status.preempted
     if script.may_return(job.request) and not over:
         return  # SLURM may be about to run it again, from this workspace. A later verb will see.
@@ -62,13 +59,6 @@ def ended(job_id: int) -> None:
     with suppress(ChildProcessError):  # SLURM would end a notifier along with this script.
         while True:
             os.wait()
-
-
-def _name_first_failure(job: Job) -> None:
-    with suppress(OSError), open(job.log, "rb") as file:
-        file.seek(max(0, os.path.getsize(job.log) - (1 << 16)))
-        if (first := cause.of_first_rank(file.read().decode(errors="replace"))) and first[1]:
-            text.say(f"rank {first[0]} failed first: {first[1]}")
 
 
 def _hold_the_rest(token: str) -> None:

@@ -14,7 +14,7 @@ from tpython.model import Code, JobSpec
 def render(spec: JobSpec, here: str) -> str:
     request, cwd = arrays.allocate(spec.request, spec.context), spec.context.cwd
     spec = spec._replace(request=request)
-    options = allocation.options(request, request.label) + arrays.dependencies(spec.after, [])
+    options = allocation.options(request, request.label) + arrays.dependencies(spec, [])
     options += ["--hold"] * request.hold
     if request.basic:
         plan = script.plan_for(spec, Code(cwd))

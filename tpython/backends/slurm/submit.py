@@ -28,7 +28,7 @@ class SlurmSubmitter:
     def admit(self, spec: JobSpec, job_id: Callable[[], int]) -> tuple[tuple[int, ...], int]:
         count = allocation.gpu_count(spec.request)
         client.find("sbatch", spec.context.env)
-        arrays.dependencies(spec.after, [])
+        arrays.dependencies(spec, [])
         return (), count
 
     def abandon(self) -> None:
@@ -54,7 +54,7 @@ class SlurmSubmitter:
         env = client.for_new_job(draft.spec.context.env)
         for warning in disks.warnings(draft.submission):
             text.say(warning)
-        after = map(records.read, draft.spec.after)
+        after = (records.read(i) for i in draft.spec.after if i not in draft.spec.after_any)
         if failed := next((job for job in after if job.finished and not job.succeeded), None):
             reason = f"job {failed.id} did not succeed"
             draft.commit()
@@ -78,7 +78,7 @@ def _send(draft: Draft, batches: Sequence[Batch], env: Env) -> list[str]:
         for batch in batches:
             # One throttle for the whole sweep: each array waits for the one before it.
             earlier = numbers[-1:] if draft.submission.max_parallel else []
-            options = [*batch.options, *arrays.dependencies(draft.spec.after, earlier)]
+            options = [*batch.options, *arrays.dependencies(draft.spec, earlier)]
             options += arrays.free_options(batch.jobs[0].request)
             number, answer = client.submit_held(options, batch.path, env, draft.spec.context.cwd)
             numbers.append(number)
@@ -89,6 +89,7 @@ def _send(draft: Draft, batches: Sequence[Batch], env: Env) -> list[str]:
                 sent = f"job {job.id} submitted {time.ctime()}: {command}"
                 with open(log.open_log(path), "wb") as file:
                     file.write(text.message(f"{sent}\n{shell.join(job.argv)}\n{answer}"))
+                job = job._replace(log_start=os.path.getsize(path))
                 if job.point:
                     os.symlink(path, f"{os.path.dirname(batch.path)}/{task}")
                 draft.write(job._replace(slurm_id=slurm_id, log=path, cluster=cluster))

@@ -13,7 +13,7 @@ from tpython.backends.slurm import client
 from tpython.backends.slurm.client import Entry
 from tpython.base import paths, store, text
 from tpython.base.errors import CANNOT_START, TpythonError
-from tpython.jobs import lifecycle, records
+from tpython.jobs import failures, lifecycle, records
 from tpython.jobs.records import UNFINISHED, Job
 
 _WAITING = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT")
@@ -140,6 +140,8 @@ def update(job: Job, entry: Entry | None) -> Job:
             while state not in lifecycle.ALLOWED[owned.job.state]:  # Steps that nobody saw.
                 owned.move("queued" if owned.job.state == "held" else "running")
             ended = status.ended if state not in UNFINISHED else 0
+            if state == "failed" and exit_code and not reason:
+                fields["cause"] = failures.from_log(job, exit_code)
             owned.move(state, reason, **fields, exit_code=exit_code, ended=ended)
         return owned.job
 
@@ -157,7 +159,7 @@ def skip_if_blocked(job: Job) -> bool:
 
 def _blocker(job: Job) -> int:
     """The first job of --after that has ended without success, or 0."""
-    for job_id in job.after:
+    for job_id in sorted(set(job.after).difference(job.after_any)):
         with suppress(FileNotFoundError, store.UnreadableError):
             other = records.read(job_id)
             if other.finished and not other.succeeded:

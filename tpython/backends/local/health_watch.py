@@ -1,0 +1,131 @@
+"""Sample a running job, and report its usage and health. The monitor's thread calls this."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from contextlib import suppress
+from resource import RUSAGE_CHILDREN, getrusage
+
+from tpython.gpus.meter import Meter
+from tpython.gpus.shared_folder import Published
+from tpython.gpus.usage import user_name
+from tpython.jobs import health, usage
+from tpython.jobs.health import Sample
+from tpython.jobs.records import Job, Usage
+from tpython.process import sampling, tree
+from tpython.process.sampling import Reading
+from tpython.process.supervisor import Supervisor
+
+# The parts of a core that reading the threads, and measuring shared memory, may take.
+_FOR_THREADS, _FOR_MEMORY = 0.002, 0.001
+
+
+class HealthWatch:
+    def __init__(
+        self,
+        job: Job,
+        supervisor: Supervisor,
+        meter: Meter | None,
+        claim: Published | None,
+        window: float,
+    ) -> None:
+        self.job, self.supervisor, self.meter, self.claim = job, supervisor, meter, claim
+        self.seconds = window
+        self.window: deque[Sample] = deque()
+        self.before: tuple[float, Reading, int] | None = None
+        self.rivals: dict[int, float] = {}
+        self.told: set[str] = set()
+        self.peak_mib = self.memory_due = self.idle_since = 0.0
+
+    def sample(self) -> float:
+        """Take a sample. Returns the shortest pause that keeps the cost down."""
+        now, began = time.monotonic(), time.thread_time()
+        reading, moved = sampling.read(self.supervisor.helpers), self.supervisor.streams.moved
+        reading = reading._replace(cpu_time=reading.cpu_time + sum(getrusage(RUSAGE_CHILDREN)[:2]))
+        if self.supervisor.suspended:
+            self.window.clear()
+        elif self.before:
+            then, earlier, moved_then = self.before
+            self.window.append(self._between(earlier, reading, now - then, moved != moved_then))
+            while (
+                sum(sample.seconds for sample in self.window) - self.window[0].seconds
+                >= (self.seconds)
+                and len(self.window) > 3
+            ):
+                self.window.popleft()
+        self.before, cost = (now, reading, moved), time.thread_time() - began
+        self._measure_memory(reading)
+        self._report()
+        return min(self.seconds / 4, cost / _FOR_THREADS)
+
+    def _between(self, earlier: Reading, now: Reading, seconds: float, printed: bool) -> Sample:
+        ran, waited = [0.0], 0.0
+        for tid, (on_cpu, waiting) in now.threads.items():
+            before = earlier.threads.get(tid, (0, 0))
+            ran.append(max(0, on_cpu - before[0]))
+            waited += max(0, waiting - before[1])
+        running = max(sum(ran), now.cpu_time - earlier.cpu_time)
+        busy = sum(now.busy.get(cpu, 0) - earlier.busy.get(cpu, 0) for cpu in now.cpus)
+        times = (running, waited, max(ran), max(0, busy - running))
+        quiet = not printed and running < 0.02 * seconds
+        sample = Sample(
+            seconds,
+            max(1, len(now.cpus)),
+            running=times[0] / seconds,
+            waiting=times[1] / seconds,
+            busiest=times[2] / seconds,
+            others=times[3] / seconds,
+            blocked=now.blocked,
+            gpu_load=self.meter.whole_load if self.meter else None,
+            printed=printed,
+            at_prompt=quiet and self._is_at_prompt(now),
+        )
+        if not health.is_starved(sample):
+            self.rivals = {}
+            return sample
+        return sample._replace(rivals=self._name_rivals(now, seconds))
+
+    def _is_at_prompt(self, reading: Reading) -> bool:
+        """A line editor waits in select, so it is known by its unfinished line."""
+        line = self.supervisor.streams.tail.rpartition(b"\n")[2].lstrip(b"\r")
+        asks = self.supervisor.terminal is not None and line.endswith(b" ") and b"\r" not in line
+        return asks or (self.job.foreground and any(map(sampling.reads_stdin, reading.pids)))
+
+    def _name_rivals(self, reading: Reading, seconds: float) -> tuple[str, ...]:
+        before, self.rivals = self.rivals, dict(sampling.others_on(reading.cpus, reading.pids))
+        used = {pid: self.rivals[pid] - before[pid] for pid in self.rivals.keys() & before.keys()}
+        names = []
+        for pid in sorted(used, key=used.__getitem__, reverse=True)[:5]:
+            with suppress(OSError):
+                if used[pid] > 0.05 * seconds:
+                    names.append(f"{user_name(tree.owner(pid))}'s {tree.name_of(pid)}")
+        return tuple(names)
+
+    def _measure_memory(self, reading: Reading) -> None:
+        if len(reading.pids) == 1:
+            self.peak_mib = max(self.peak_mib, reading.resident_mib)
+        elif reading.resident_mib > self.peak_mib and time.monotonic() >= self.memory_due:
+            began = time.thread_time()
+            self.peak_mib = max(self.peak_mib, sampling.proportional_mib(reading.pids))
+            self.memory_due = time.monotonic() + (time.thread_time() - began) / _FOR_MEMORY
+
+    def _report(self) -> None:
+        window, job = list(self.window), self.job
+        found = health.findings(window, self.seconds, job.id, job.request.ddp or 1)
+        kinds = {finding.kind for finding in found}
+        for finding in found:
+            if finding.kind not in self.told:
+                self.supervisor.streams.say(f"{finding.kind}: {finding.text}.", shown=False)
+        self.told |= kinds
+        idle = "gpu_idle" in kinds
+        if self.claim and (idle or self.idle_since):
+            self.idle_since = (self.idle_since or time.time() - self.seconds) * idle
+            self.claim.mark_idle(self.idle_since)
+        loads = [sample.gpu_load for sample in window if sample.gpu_load is not None]
+        now = Usage(
+            round(health.mean(window, lambda sample: sample.running), 2) if window else None,
+            round(self.peak_mib) or None,
+            round(sum(loads) / len(loads)) if loads else None,
+        )
+        usage.write(job, now, found)

@@ -1,0 +1,60 @@
+"""Change work that waits, and the end of a reservation."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from itertools import islice
+
+from tpython.backends import protocol
+from tpython.base.errors import TpythonError, usage
+from tpython.config.flags import Options
+from tpython.control import actions
+from tpython.jobs import reservations
+from tpython.jobs.records import Job
+
+FLAG_NAMES = ("priority", "max_parallel", "gpus", "ngpus", "gpu_mem", "per_gpu")
+LISTED = ", ".join(f"--{name}" for name in FLAG_NAMES)
+
+
+def update(job_ids: Sequence[int], changes: Options) -> int:
+    """Change the jobs that still wait, or none if one refuses. Returns how many have changed."""
+    examples = {
+        (job.submission, job.request.shape): job for job in actions.current(job_ids) if _waits(job)
+    }
+    if not examples:
+        job = next(actions.current(job_ids))
+        state = f"has ended ({job.state})" if job.finished else f"is {job.state}"
+        state = "waits in the foreground" if job.state == "queued" else state
+        raise TpythonError(
+            f"job {job.id} {state}, and only queued or held work can be changed.",
+            f"`tpython rerun {job.id}` runs it again with other flags.",
+        )
+    for job in examples.values():
+        if "max_parallel" in changes and not job.point:
+            raise usage(f"job {job.id} is no point of a sweep.", "Leave out --max_parallel.")
+        protocol.backend_of(job.host).check_update(job, changes)
+    waiting, count = filter(_waits, actions.current(job_ids)), 0
+    while some := list(islice(waiting, 2000)):
+        for backend, jobs in protocol.by_backend(some).items():
+            count += backend.update(jobs, changes)
+    return count
+
+
+def _waits(job: Job) -> bool:
+    return job.state in ("queued", "held") and not job.foreground
+
+
+def extend(job_ids: Sequence[int], seconds: float) -> None:
+    """Have these reservations end `seconds` from now."""
+    for job in actions.current(job_ids):
+        if not reservations.is_reservation(job):
+            raise usage(f"job {job.id} is no reservation.", "--for is only for reservations.")
+        if job.state != "running" or not job.request.reserves:
+            why = "was made by an earlier release" if job.state == "running" else "is not in force"
+            raise TpythonError(
+                f"reservation {job.id} {why}, so its end cannot be changed.",
+                "Make another with `tpython reserve`.",
+            )
+    for job_id in job_ids:
+        reservations.set_end(job_id, time.time() + seconds)

@@ -1,0 +1,31 @@
+"""Reservations: jobs that only hold GPUs, until a time that their owner can change."""
+
+from __future__ import annotations
+
+import time
+from contextlib import suppress
+
+from tpython.base import paths, store
+from tpython.jobs.records import Job
+
+
+def is_reservation(job: Job) -> bool:
+    """Version 1 made one as a plain `sleep`, which has no end that could be changed."""
+    request = job.request
+    return bool(request.reserves) or (request.target, request.name) == ("sleep", "reservation")
+
+
+def end_of(job: Job) -> float:
+    with suppress(OSError, ValueError), open(f"{job.folder}/until") as file:
+        return float(file.read())
+    return (job.started or time.time()) + (job.request.reserves or float(job.request.args[0]))
+
+
+def set_end(job_id: int, end: float) -> None:
+    store.write_bytes(f"{paths.job(job_id)}/until", b"%f\n" % end)
+
+
+def hold(job: Job) -> None:
+    """Be the reservation's process."""
+    while (left := end_of(job) - time.time()) > 0:
+        time.sleep(min(1, left))
