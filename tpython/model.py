@@ -86,6 +86,17 @@ class Request(NamedTuple):
     requeue: int = 0
     sbatch: tuple[str, ...] = ()
 
+    host: str = ""  # A stored job has it only if it runs on several servers.
+    env: tuple[str, ...] = ()
+    # For a job that another machine sent: the directory there, and the Python that it asked for.
+    origin: str = ""
+    python: str = ""
+
+    @property
+    def is_for_a_cluster(self) -> bool:
+        """Whether the nodes of --nodes are a scheduler's to choose, and not those of --host."""
+        return self.slurm
+
     @property
     def gpu_words(self) -> tuple[str, ...] | None:
         """The GPUs as they were typed, if any were."""
@@ -149,6 +160,7 @@ class Settings(NamedTuple):
     settle_time: float = 60
     probe_time: float = 60
     health_window: float = 300
+    host_timeout: float = 5
     saved_code_cap: int = 1024
     workspace_copy: tuple[str, ...] = ()
     workspace_link: tuple[str, ...] = ()
@@ -210,6 +222,11 @@ class Workspace(NamedTuple):
     shims: str = ""  # The folder with the `python` that puts the hook back.
 
     @property
+    def has_just_arrived(self) -> bool:
+        """Whether it stands for code that another machine has sent, and no job has had yet."""
+        return not self.folder
+
+    @property
     def hook(self) -> str:
         return f"{self.folder}/tpython-hook"
 
@@ -232,6 +249,16 @@ class Workspace(NamedTuple):
         return f"{self.folder}/named{path}"
 
 
+class NodeLink(NamedTuple):
+    """The sockets between the first node of a job on several servers and one of the others."""
+
+    name: str  # The server at the other end.
+    orders: int
+    out: int
+    err: int
+    to_first: bool
+
+
 class JobSpec(NamedTuple):
     """A job to submit. A launch, a rerun, a reservation and a sweep's point all become this."""
 
@@ -243,6 +270,7 @@ class JobSpec(NamedTuple):
     point: str = ""
     after_any: tuple[int, ...] = ()  # Those of `after` that need not succeed.
     values: tuple[tuple[str, str], ...] = ()  # A point's keys, with their values.
+    links: tuple[NodeLink, ...] = ()
 
 
 class Code(NamedTuple):

@@ -49,6 +49,10 @@ def submission(token: str) -> str:
     return f"{home()}/submissions/{token}"
 
 
+def spread() -> str:
+    return f"{home()}/spread"
+
+
 def workspaces() -> str:
     return f"{home()}/workspaces"
 

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING
 
 from tpython.base.errors import usage
 from tpython.command.split import split_verb
-from tpython.config.flags import Flag, Options, at_least, switch
+from tpython.config.flags import Flag, Options, at_least, line, switch
 
 if TYPE_CHECKING:
     from tpython.jobs.records import Job
 
 JSON = switch("json", "print JSON")
+HOSTS = Flag("host", "all|NAME,...", line, "for these servers, in one table")
 MAX_PARALLEL = Flag("max_parallel", "N", at_least(1), "at most N points at once")
 
 

@@ -11,7 +11,7 @@ from tpython.cli import help
 from tpython.cli.router import VERBS
 from tpython.config.flags import FLAGS, Flag, looks_like_gpus, name_of
 from tpython.gpus.machine import read_hardware
-from tpython.jobs import records, sweep_records
+from tpython.jobs import records, spread_records, sweep_records
 
 
 def candidates(words: Sequence[str]) -> list[str]:
@@ -57,6 +57,10 @@ def _values(flag: Flag) -> Iterable[str]:
         return [*(str(gpu.index) for gpu in read_hardware().gpus), "all", "none"]
     if flag.value == "ID":
         return _ids()
+    if flag.name == "host":
+        from tpython.control import hosts
+
+        return [*hosts.known(), "all", "any"]
     if flag.name == "resume":
         return [record.name for record in sweep_records.every()]
     if flag.name in ("metric", "sort"):
@@ -66,4 +70,9 @@ def _values(flag: Flag) -> Iterable[str]:
 
 def _ids() -> list[str]:
     ids = sorted({*records.all_active()[:200], *records.recently_finished(20)})
-    return [*map(str, ids), "last", *(record.name for record in sweep_records.every())]
+    return [
+        *map(str, ids),
+        "last",
+        *(record.name for record in sweep_records.every()),
+        *(spread.name for spread in spread_records.every()),
+    ]

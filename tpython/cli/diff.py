@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 
 from tpython.base import text
-from tpython.base.errors import usage
+from tpython.base.errors import TpythonError, usage
 from tpython.cli import common
 from tpython.command.split import split_verb
 from tpython.control import compare
@@ -17,15 +18,22 @@ def run(words: list[str]) -> int:
     bare = split_verb(words, FLAGS)[1]
     if len(bare) > 2:
         raise usage("diff takes one job or two.", "Use: tpython diff ID [ID]")
-    job = common.one_job("diff", bare[:1])
-    if len(bare) == 2:
-        other = common.one_job("diff", bare[1:])
-        lines = list(compare.two_runs(job, other))
-        same = f"no difference was found between jobs {job.id} and {other.id}."
+    jobs = [common.one_job("diff", bare[at : at + 1]) for at in range(len(bare) or 1)]
+    sys.stdout.buffer.writelines(lines_of(list(map(compare.run_of, jobs)), [j.id for j in jobs]))
+    return 0
+
+
+def lines_of(runs: Sequence[compare.Run], ids: Sequence[object]) -> list[bytes]:
+    """The difference of two runs, or of one from today's code. Says so if there is none."""
+    if len(runs) == 2:
+        lines = list(compare.two_runs(*runs))
+        same = f"no difference was found between jobs {ids[0]} and {ids[1]}."
+    elif runs[0].no_code or not runs[0].root:
+        cause = runs[0].no_code or f"job {ids[0]} ran without frozen code, so none was saved."
+        raise TpythonError(cause, f"`tpython show {ids[0]}` has the rest.")
     else:
-        lines = list(compare.with_today(job))
-        same = f"the code of job {job.id} is the same as today's."
-    sys.stdout.buffer.writelines(lines)
+        lines = list(compare.with_today(runs[0]))
+        same = f"the code of job {ids[0]} is the same as today's."
     if not lines:
         text.say(same)
-    return 0
+    return lines

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from glob import glob
-from importlib.metadata import version
 
 from topology import driver
+from tpython import __version__
 from tpython.base import locks, paths, text, units
 from tpython.base.errors import TpythonError
 from tpython.cli import common
@@ -24,19 +24,32 @@ from tpython.gpus.shared_folder import SharedFolder
 from tpython.gpus.usage import user_name
 from tpython.model import Settings
 
-FLAGS = common.table_of(switch("probe", "also run a tiny job on each free GPU, and check it"))
+FLAGS = common.table_of(
+    common.HOSTS, switch("probe", "also run a tiny job on each free GPU, and check it")
+)
 _LITTLE_SPACE = 1 << 30
 _RENUMBERED = "\nUntil it is repaired, jobs on later GPUs are given UUIDs instead of numbers."
 
 
 def run(words: list[str]) -> int:
     """Exits 1 if there is a fault."""
-    options, faulty = common.only_flags("doctor", words, FLAGS), False
-    for level, about, said in findings(options.get("probe", False)):
+    options = common.only_flags("doctor", words, FLAGS)
+    if "host" in options:
+        from tpython.cli import lab
+
+        return lab.doctor(options)
+    return int(print_findings(findings(options.get("probe", False))))
+
+
+def print_findings(found: Iterable[tuple[str, str, str]], before: str = "") -> bool:
+    """Returns whether there is a fault."""
+    faulty = False
+    for level, about, said in found:
+        start = text.printable(f"{before}{level:<6}{about:<15}")
         lines = map(text.printable, said.split("\n"))
-        print(f"{level:<6}{about:<15}" + ("\n" + " " * 21).join(lines), flush=True)
+        print(start + ("\n" + " " * len(start)).join(lines), flush=True)
         faulty |= level == "FAULT"
-    return int(faulty)
+    return faulty
 
 
 def findings(with_probe: bool) -> Iterator[Finding]:
@@ -48,7 +61,7 @@ def findings(with_probe: bool) -> Iterator[Finding]:
     yield from (*_machine(chosen), _shared(), *_disks(chosen), *_programs(), logout())
     if with_probe:
         system = os.uname()
-        versions = f"tpython {version('tpython')}, Linux {system.release} {system.machine}"
+        versions = f"tpython {__version__}, Linux {system.release} {system.machine}"
         yield Finding("ok", "versions", versions)
         with suppress(TpythonError):  # It is among the findings above.
             views = GpuReserver(load_machine(chosen, allowed_cpus()).gpus).look(chosen).views
@@ -139,7 +152,8 @@ def _disks(chosen: Settings) -> Iterator[Finding]:
 def _programs() -> Iterator[Finding]:
     without = {
         "taskset": "jobs need --cpu_range none",
-        "rsync": "code is copied without it",
+        "rsync": "code is copied without it, and outputs cannot be fetched.\n"
+        "Run: sudo apt install rsync, or without root: conda install rsync",
         "git": "no commit is recorded",
     }
     for program, outcome in without.items():

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from tpython.backends import protocol
 from tpython.base import store, text, units
 from tpython.cli import common
 from tpython.command import shell
@@ -23,6 +24,7 @@ FLAGS = common.table_of(
     switch("all", "every finished job, not only the newest 20"),
     switch("failed", "only the jobs that failed or were lost"),
     common.JSON,
+    common.HOSTS,
 )
 _NEWEST = 20
 
@@ -41,6 +43,12 @@ class Row(NamedTuple):
 
 def run(words: list[str]) -> int:
     options, bare, _ = split_verb(words, FLAGS)
+    if "host" in options:
+        from tpython.cli import lab
+        from tpython.control import hosts
+
+        named = hosts.named(options["host"])
+        return lab.jobs({host: hosts.Selection(bare, []) for host in named}, options)
     problems: list[str] = []
     if options.get("json"):
         common.print_json_list("jobs", map(as_json, chosen(bare, options, problems)))
@@ -75,10 +83,11 @@ def _ids(bare: Sequence[str], options: Options) -> list[int]:
     if bare:
         return common.ids_named("jobs", bare)
     changes.revive()
-    if options.get("all"):
-        return records.all_ids()
     newest = records.recently_finished(50 * _NEWEST if options.get("failed") else _NEWEST)
-    return sorted({*records.all_active(), *newest})
+    ids = records.all_ids() if options.get("all") else sorted({*records.all_active(), *newest})
+    if options.get("own") and set(records.hosts()).difference(protocol.reachable_hosts()):
+        return actions.own(ids)  # Each server that shares this home lists its own.
+    return ids
 
 
 def chosen(bare: Sequence[str], options: Options, problems: list[str]) -> Iterator[Job]:

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+from tpython import __version__
 from tpython.base import text
 from tpython.base.errors import did_you_mean, usage
 from tpython.command import shell
 from tpython.command.split import split_launch
 from tpython.config.flags import Options
 from tpython.control import submit
+from tpython.jobs.submissions import Submission
 from tpython.launch import resolve
-from tpython.model import JobSpec
+from tpython.model import Context, JobSpec, Request
 
 # What people type who know other tools.
 _MEANT = {
@@ -26,9 +28,7 @@ _MEANT = {
 
 def run(words: Sequence[str], ddp: int) -> int:
     if list(words) == ["--version"]:
-        from importlib.metadata import version
-
-        print(f"tpython {version('tpython')}")
+        print(f"tpython {__version__}")
         return 0
     options = split_launch(words, ddp)
     _refuse_stray_word(options)
@@ -62,20 +62,29 @@ def start_typed(typed: Options) -> int:
     here = ""
     with suppress(FileNotFoundError):
         here = os.getcwd()
-    return start(submit.spec_of(*resolve.resolve(typed)), here)
+    request, context = resolve.resolve(typed)
+    if request.host:
+        return start_elsewhere(request, context, typed)
+    return start(submit.spec_of(request, context), here)
 
 
-def start(spec: JobSpec, here: str) -> int:
+def start_elsewhere(request: Request, context: Context, typed: Options) -> int:
+    from tpython.control import errand, remote_launch
+
+    return remote_launch.start(errand.Errand(request, context, typed))
+
+
+def start(spec: JobSpec, here: str, on_commit: Callable[[Submission], object] = bool) -> int:
     """Print, run or submit one job. The user typed the command in the directory `here`."""
     if spec.request.prints_only:
         print(submit.render(spec, here), end="")
         return 0
-    receipt = submit.submit([spec])
+    receipt = submit.submit([spec], submit.SweepOptions(on_commit=on_commit))
     if receipt.attend:
         return receipt.attend()
     if not spec.request.quiet:
         text.say(receipt.words)
-    print(receipt.job.id, flush=True)
+    print(text.job_label(receipt.job.id), flush=True)
     if not spec.request.wait:
         return 0
     from tpython.control import actions

@@ -32,7 +32,7 @@ def run(words: list[str]) -> int:
         return 0
     for job in actions.current(jobs):
         if len(jobs) > 1:
-            print(f"==> job {job.id}, {text.printable(job.name)} <==", flush=True)
+            print(f"==> job {text.job_label(job.id)}, {text.printable(job.name)} <==", flush=True)
         start = 0 if lines is None else log_reading.start_of_last_lines(job.log, lines)
         found = _follow(job, start) if options.get("follow") else _copy(job.log, start) is not None
         if not found and job.started and len(jobs) == 1:
@@ -49,7 +49,7 @@ def _failed(job_ids: list[int], lines: int) -> None:
     for why, ids in groups:
         job = records.read(ids[0])
         others = f" and {len(ids) - 1:,} more" * (len(ids) > 1)
-        print(f"==> job {job.id}{others}: {text.printable(why)} <==", flush=True)
+        print(f"==> job {text.job_label(job.id)}{others}: {text.printable(why)} <==", flush=True)
         start = log_reading.start_of_last_lines(job.log, lines, job.log_end)
         _copy(job.log, max(start, job.log_start), job.log_end)
     if not groups:

@@ -23,42 +23,51 @@ MOST_ROWS = 60
 
 def follow(record: SweepRecord, extra: Sequence[str], *, quiet: bool) -> list[Job]:
     """The sweep's jobs once they have ended, or been held."""
-    tokens_of = {job.id: job.submission for job in actions.readable(record.current)}
-    ids, tokens = list(tokens_of), set(tokens_of.values())
     try:
-        with _bar(record.name, len(ids), quiet) as show:
-
-            def progress(left: list[int]) -> bool:
-                show(len(ids) - len(left))
-                braked = any(map(submissions.has_braked, tokens))
-                return braked and all(records.read(job_id).state == "held" for job_id in left)
-
-            actions.wait(ids, progress)
+        with bar(record.name, len(record.current), quiet) as show:
+            jobs = wait(record.current, show)
     except signals.Stopped as stop:
         if stop.number != signal.SIGHUP:  # After a hang-up, the sweep goes on.
-            signals.raise_on_ending()
-            resume = shell.join([record.name, *(["--", *extra] if extra else [])])
-            text.say(f"stopping the sweep. `tpython sweep --resume {resume}` continues it.")
-            actions.kill(ids, None)
+            say_stopping(record.name, extra)
+            actions.kill([job.id for job in actions.readable(record.current)], None)
         raise
-    jobs = list(actions.current(ids))
+    states = [job.state for job in jobs]
     if not quiet:
-        close(
-            record.name,
-            _closing_rows(jobs, record),
-            failures.grouped(jobs),
-            (job.state for job in jobs),
-        )
-    if held := sum(job.state == "held" for job in jobs):
-        text.say(
-            f"{submissions.BRAKE_REASON}, so {held:,} more are held.\n"
-            f"Mend the cause and run it again, or go on with `tpython release {record.name}`."
-        )
+        close(record.name, closing_rows(jobs, record, len(jobs)), failures.grouped(jobs), states)
+    say_held(record.name, states)
     return jobs
 
 
+def wait(job_ids: Sequence[int], show: Callable[[int], object]) -> list[Job]:
+    """`show` hears how many have ended."""
+    tokens_of = {job.id: job.submission for job in actions.readable(job_ids)}
+    ids, tokens = list(tokens_of), set(tokens_of.values())
+
+    def progress(left: list[int]) -> bool:
+        show(len(ids) - len(left))
+        braked = any(map(submissions.has_braked, tokens))
+        return braked and all(records.read(job_id).state == "held" for job_id in left)
+
+    actions.wait(ids, progress)
+    return list(actions.current(ids))
+
+
+def say_stopping(name: str, extra: Sequence[str]) -> None:
+    signals.raise_on_ending()
+    resume = shell.join([name, *(["--", *extra] if extra else [])])
+    text.say(f"stopping the sweep. `tpython sweep --resume {resume}` continues it.")
+
+
+def say_held(name: str, states: list[str]) -> None:
+    if held := states.count("held"):
+        text.say(
+            f"{submissions.BRAKE_REASON}, so {held:,} more are held.\n"
+            f"Mend the cause and run it again, or go on with `tpython release {name}`."
+        )
+
+
 @contextmanager
-def _bar(name: str, total: int, quiet: bool) -> Iterator[Callable[[int], object]]:
+def bar(name: str, total: int, quiet: bool) -> Iterator[Callable[[int], object]]:
     if quiet or not os.isatty(2):
         yield lambda done: None
         return
@@ -76,14 +85,14 @@ def _bar(name: str, total: int, quiet: bool) -> Iterator[Callable[[int], object]
     )
     with progress.Progress(
         *columns, console=tables.console(stderr=True), transient=True, speed_estimate_period=1e9
-    ) as bar:
-        task = bar.add_task(text.printable(name), total=total)
-        yield lambda done: bar.update(task, completed=done)
+    ) as display:
+        task = display.add_task(text.printable(name), total=total)
+        yield lambda done: display.update(task, completed=done)
 
 
-def _closing_rows(jobs: Sequence[Job], record: SweepRecord) -> list[Row]:
+def closing_rows(jobs: Sequence[Job], record: SweepRecord, total: int) -> list[Row]:
     """In a long sweep, only what needs looking at."""
-    if len(jobs) > MOST_ROWS:
+    if total > MOST_ROWS:
         jobs = [job for job in jobs if actions.exit_code(job)][:MOST_ROWS]
     return list(results.rows(jobs, record.metrics, record))
 

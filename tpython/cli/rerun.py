@@ -14,5 +14,9 @@ FLAGS = flags.FLAGS
 
 def run(words: list[str]) -> int:
     typed, bare, extra = split_verb(words, FLAGS)
-    here = os.getcwd()
-    return launch.start(rerun.spec_from(common.one_job("rerun", bare), typed, extra), here)
+    here, job = os.getcwd(), common.one_job("rerun", bare)
+    if typed.get("host", "local") != "local" or job.request.host:
+        from tpython.cli import old_runs
+
+        return old_runs.rerun([str(job.id)], typed, extra)
+    return launch.start(rerun.spec_from(job, typed, extra), here)

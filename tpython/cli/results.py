@@ -13,6 +13,7 @@ from tpython.config import flags
 from tpython.config.flags import Flag, Options, switch
 from tpython.control import actions, ids
 from tpython.jobs.records import Job
+from tpython.jobs.sweep_records import SweepRecord
 from tpython.sweeps import results
 from tpython.sweeps.results import Row
 
@@ -27,12 +28,12 @@ FLAGS = common.table_of(
 
 def run(words: list[str]) -> int:
     options, bare, _ = split_verb(words, FLAGS)
-    present(gather(bare, options), options)
+    job_ids = common.ids_named("results", bare)
+    present(gather(job_ids, ids.sweep_named(bare[0]), options), options)
     return 0
 
 
-def gather(bare: Sequence[str], options: Options) -> list[Row]:
-    job_ids, record = common.ids_named("results", bare), ids.sweep_named(bare[0])
+def gather(job_ids: list[int], record: SweepRecord | None, options: Options) -> list[Row]:
     names = [*(record.metrics if record else ()), *options.get("metric", ())]
     if job_ids and (by := options.get("sort", "seconds")) != "seconds":
         some = results.rows(actions.current(job_ids[:: 1 + len(job_ids) // 100]), (), record)

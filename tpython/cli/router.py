@@ -16,7 +16,7 @@ from tpython.process import signals
 
 # Each verb's usage, and what it does.
 VERBS = {
-    "status": ("[--json] [--watch]", "every GPU, who holds it, who waits and why"),
+    "status": ("[--watch] [--host all]", "every GPU, who holds it, who waits and why"),
     "topology": ("[--json]", "sockets, nodes, GPUs, links and each GPU's cores"),
     "exec": ("[flags] -- PROGRAM ...", "run any program instead of Python"),
     "sweep": ("FILE [flags] [-- ARGS]", "queue a grid of runs, or a list of commands"),
@@ -35,12 +35,16 @@ VERBS = {
     "release": ("ID...", "let held jobs start"),
     "rerun": ("ID [flags] [-- ARGS]", "the same code, environment and arguments again"),
     "clean": ("[--older_than T]", "recover stranded outputs, and prune"),
-    "doctor": ("[--probe]", "check this machine"),
+    "doctor": ("[--probe] [--host all]", "check this machine, or the lab's"),
 }
 _FEWEST_OPEN_FILES = 32
 # Verbs that came after the first release, in which these words ran a script of that name.
 _YIELDING = ("results", "attach", "update")
 _TAKE_RANKS = ("exec", "sweep", "rerun")
+_TAKE_IDS = (
+    "jobs",
+    *(verb for verb, (words, _) in VERBS.items() if words.startswith(("ID", "SW"))),
+)
 _NEED_THE_DIRECTORY = ("exec", "sweep", "shell")  # The others work from one that was deleted.
 
 
@@ -88,13 +92,26 @@ def _run(program: str, words: list[str]) -> int:
                 os.getcwd()
             except FileNotFoundError:
                 os.chdir("/")
-        module = import_module(f"tpython.cli.{verb.lstrip('_')}")
-        return int(module.run([*(["--ddp", ranks] if ddp else []), *words[1:]]))
+        return _run_verb(verb, [*(["--ddp", ranks] if ddp else []), *words[1:]])
     except HelpWantedError:
         from tpython.cli import help
 
         print(help.of_verb(verb) if verb else help.overview())
         return 0
+
+
+def _run_verb(verb: str, words: list[str]) -> int:
+    if verb in _TAKE_IDS and any(map(_may_be_elsewhere, words)):
+        code = import_module("tpython.cli.elsewhere").run(verb, words)
+        if code is not None:
+            return int(code)
+    return int(import_module(f"tpython.cli.{verb.lstrip('_')}").run(words))
+
+
+def _may_be_elsewhere(word: str) -> bool:
+    """Whether it may be an id such as s2:14, or the name of a sweep on several servers."""
+    is_plain = word.isdigit() or word == "last" or word.startswith("-")
+    return not is_plain and (":" in word or os.path.isdir(paths.spread()))
 
 
 def _open_standard_streams() -> None:

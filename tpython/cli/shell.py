@@ -6,6 +6,7 @@ import os
 import signal
 
 from tpython.backends.protocol import submitter_for
+from tpython.base.errors import usage
 from tpython.cli import common
 from tpython.command import shell
 from tpython.config import flags
@@ -17,6 +18,8 @@ FLAGS = flags.FLAGS
 
 def run(words: list[str]) -> int:
     request, context = resolve.resolve(common.only_flags("shell", words, FLAGS) | {"kind": "exec"})
+    if "--host" in words or any(word.startswith("--host=") for word in words):
+        raise usage("shell does not take --host.", "Use: tpython exec --host NAME -n 0 bash")
     argv, env = submitter_for(request).shell_command(JobSpec(request, Program(), context))
     if request.prints_only:
         print(shell.join(argv))

@@ -28,25 +28,28 @@ _TIMES = ("submitted", "started", "ended")
 def run(words: list[str]) -> int:
     options, bare, _ = split_verb(words, FLAGS)
     if len(bare) == 1 and (record := ids.sweep_named(bare[0])):
-        present_sweep(of_sweep(record.name), options)
+        present_sweep(of_sweep(record.name, common.ids_named("show", bare)), options)
         return 0
-    details = _details(common.one_job("show", bare))
-    if options.get("json"):
-        common.print_json(job=details)
-        return 0
-    for name, value in details.items():
-        if name != "env" and value not in (None, "", (), [], False):
-            label = name.removesuffix("_mib").replace("_", " ")
-            if lines := _in_words(name, value):
-                print(f"{label:<16}" + f"\n{'':<16}".join(map(printable, lines)))
+    present(details(common.one_job("show", bare)), options)
     return 0
 
 
-def of_sweep(name: str) -> store.Json:
+def present(job: store.Json, options: Options) -> None:
+    if options.get("json"):
+        common.print_json(job=job)
+        return
+    for name, value in job.items():
+        if name != "env" and value not in (None, "", (), [], False):
+            label = printable(name.removesuffix("_mib").replace("_", " "))
+            if lines := _in_words(name, value):
+                print(f"{label:<16}" + f"\n{'':<16}".join(map(printable, lines)))
+
+
+def of_sweep(name: str, job_ids: list[int]) -> store.Json:
     counts: Counter[str] = Counter()
 
     def counted() -> Iterator[Job]:
-        for job in actions.current(common.ids_named("show", [name])):
+        for job in actions.current(job_ids):
             counts[job.state] += 1
             yield job
 
@@ -73,7 +76,7 @@ def present_sweep(sweep: store.Json, options: Options) -> None:
     )
 
 
-def _details(job: Job) -> store.Json:
+def details(job: Job) -> store.Json:
     submission = submissions.read(job.submission)
     workspace, request = submission.workspace, job.request
 
@@ -114,7 +117,7 @@ def _in_words(name: str, value: Any) -> list[str]:
     if name == "health":
         return [f"{finding['kind']}: {finding['text']}" for finding in value]
     if name == "usage":
-        cores, ram, load = value.values()
+        cores, ram, load = map(value.get, ("cpu_cores", "peak_ram_mib", "gpu_load"))
         parts = [f"{cores:g} cores"] if cores is not None else []
         parts += [f"{units.show_size(ram)} of RAM at most"] if ram else []
         parts += [f"{load}% GPU load"] if load is not None else []

@@ -24,34 +24,45 @@ from tpython.gpus.usage import GpuUsage, Holder, describe, user_name
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-FLAGS = common.table_of(common.JSON, switch("watch", "update every second, until Ctrl-C"))
+FLAGS = common.table_of(
+    common.JSON, common.HOSTS, switch("watch", "update every second, until Ctrl-C")
+)
 
 
 def run(words: list[str]) -> int:
     options = common.only_flags("status", words, FLAGS)
-    if options.get("json"):
-        while True:
-            common.print_json(**look().as_json())
-            if not options.get("watch"):
-                return 0
-            print(end="", flush=True)
-            time.sleep(1)
-    return show(lambda: _screen(look()), watch=bool(options.get("watch")))
+    if "host" in options:
+        from tpython.cli import lab
+
+        return lab.status(options)
+    print_json = (lambda: common.print_json(**look().as_json())) if options.get("json") else None
+    return present(print_json, lambda: _screen(look()), int(options.get("watch", 0)))
 
 
-def show(screen: Callable[[], RenderableType], *, watch: bool) -> int:
+def present(
+    print_json: Callable[[], None] | None, screen: Callable[[], RenderableType], watch: int
+) -> int:
+    """Print the JSON or else the screen: once, or again every `watch` seconds."""
+    while print_json:
+        print_json()
+        if not watch:
+            return 0
+        print(end="", flush=True)
+        time.sleep(watch)
+    shown = screen()  # Other servers are asked before the slow imports.
     from tpython.cli import tables
 
     console = tables.console()
     if not watch:
-        console.print(screen())
+        console.print(shown)
         return 0
     from rich.live import Live
 
     with Live(console=console, auto_refresh=False) as live:
         while True:
-            live.update(screen(), refresh=True) if console.is_terminal else console.print(screen())
-            time.sleep(1)
+            live.update(shown, refresh=True) if console.is_terminal else console.print(shown)
+            time.sleep(watch)
+            shown = screen()
 
 
 class Status(NamedTuple):

@@ -98,6 +98,12 @@ def _reserved() -> None:
     reservations.hold(records.read(int(os.environ[environment.JOB_ID])))
 
 
+def _serve() -> int:
+    from tpython.cli import serve
+
+    return serve.run()
+
+
 def _notify() -> None:
     from tpython.jobs import notify
 
@@ -139,6 +145,7 @@ _STEPS: dict[str, Callable[..., int | None]] = {
         _reap,
         _dispatch,
         _reserved,
+        _serve,
         _notify,
         _starting,
         _ended,

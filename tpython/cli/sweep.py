@@ -10,12 +10,13 @@ from tpython.base.errors import usage
 from tpython.cli import common
 from tpython.command import shell
 from tpython.command.split import split_verb
-from tpython.config import flags
+from tpython.config import flags, settings
 from tpython.config.files import read_text
 from tpython.config.flags import Flag, Options, switch
 from tpython.control import actions, submit
 from tpython.control.rerun import environment_of
-from tpython.jobs import notify, saved_code, submissions, sweep_records
+from tpython.jobs import notify, saved_code, spread_records, submissions, sweep_records
+from tpython.jobs.sweep_records import SweepRecord
 from tpython.model import Request
 from tpython.sweeps import file, grid
 from tpython.sweeps import submit as points
@@ -53,6 +54,8 @@ _NOT_STORED = (
     "notify",
     "workdir",
     "fresh_code",
+    "host",
+    "env",
 )
 
 
@@ -62,11 +65,19 @@ def run(words: list[str]) -> int:
         raise usage(
             "sweep takes one FILE, or --resume NAME.", "Arguments for every point go after --."
         )
-    order = (
-        _resumed(options, extra)
-        if "resume" in options
-        else _order(options, bare[0], read_text(bare[0]), extra)
-    )
+    if "resume" in options:
+        if (spread := spread_records.find(options["resume"])) or "host" in options:
+            from tpython.cli import spread as several
+
+            return several.resume(spread, options, extra)
+        order = resumed(sweep_records.find(options["resume"]), options, extra)
+    else:
+        order = order_of(options, bare[0], read_text(bare[0]), extra)
+        if host := _servers(order, options):
+            from tpython.cli import spread as several
+
+            return several.start(order, host, options)
+    order = order._replace(typed=order.typed | {"host": ""})
     if options.get("list"):
         for spec in points.specs(order):
             print(_command(spec.request))
@@ -92,7 +103,18 @@ def run(words: list[str]) -> int:
     return int(any(map(actions.exit_code, jobs)))
 
 
-def _order(options: Options, path: str, content: str, extra: Sequence[str]) -> Order:
+def _servers(order: Order, options: Options) -> str:
+    """The value of --host. A sweep that has been on other servers must ask them, even without."""
+    if any(options.get(name) for name in ("list", "basic", "taskset_debug")):
+        return ""
+    given = flags.overlay(order.sweep.launch, order.typed)
+    cwd = os.path.realpath(os.path.expanduser(given.get("workdir", ".")))
+    host = str((settings.load(cwd).launch | given).get("host", "local"))
+    is_spread = spread_records.read(order.sweep.name, settings.project_root(cwd))
+    return host if host != "local" or is_spread else ""
+
+
+def order_of(options: Options, path: str, content: str, extra: Sequence[str]) -> Order:
     stored = {name: value for name, value in options.items() if name not in _NOT_STORED}
     kept = notify.without_urls(content)
     return Order(
@@ -106,9 +128,8 @@ def _order(options: Options, path: str, content: str, extra: Sequence[str]) -> O
     )
 
 
-def _resumed(options: Options, extra: Sequence[str]) -> Order:
+def resumed(record: SweepRecord | None, options: Options, extra: Sequence[str]) -> Order:
     name = options["resume"]
-    record = sweep_records.find(name)
     if not record or not (
         given := record.runs.get(sweep_records.variant(extra)) or record.runs.get("")
     ):
@@ -117,7 +138,7 @@ def _resumed(options: Options, extra: Sequence[str]) -> Order:
     with store.understanding(f"the record of the sweep {name}"):
         submission = submissions.read(given["submission"])
         before = {key: store.frozen(value) for key, value in given["options"].items()}
-        order = _order(flags.overlay(before, options), given["file"], given["text"], extra)
+        order = order_of(flags.overlay(before, options), given["file"], given["text"], extra)
     saved = None
     if submission.workspace and not options.get("fresh_code"):
         saved = saved_code.to_restore(submission, f"the sweep {name}")

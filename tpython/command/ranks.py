@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -40,6 +41,11 @@ def launch(request: Request, program: Program, rank: Sequence[str], port: int) -
         meeting = ["--rdzv_backend=c10d", "--rdzv_endpoint=localhost:0"]
     torchrun = [program.python, "-m", "torch.distributed.run", ranks, *meeting, "--no_python"]
     return [*torchrun, "--", *map(_escape_macros, rank)]
+
+
+def exit_code(reported: int) -> int:
+    """A rank's, from rank.sh, which reports a signal as 128 and its number."""
+    return 128 - reported if 128 < reported < 128 + signal.SIGSTOP else reported
 
 
 def torchrun_defaults(request: Request, program: Program) -> dict[str, str]:

@@ -98,6 +98,17 @@ def split_verb(
     return options, bare, rest
 
 
+def without_bare_words(words: Sequence[str], known: Mapping[str, Flag]) -> list[str]:
+    """A verb's flags, as they were typed."""
+    rest, kept = list(words), []
+    while rest and (word := rest.pop(0)) != "--":
+        if word.startswith("-") and word != "-":
+            before = [word, *rest]
+            _take_flag(word, rest, {}, known)
+            kept += before[: len(before) - len(rest)]
+    return kept
+
+
 def _after_script(rest: list[str], options: Options) -> tuple[str, ...]:
     args: list[str] = []
     while rest and rest[0] != "--":
@@ -145,7 +156,7 @@ def _take_flag(
         except ValueError as error:
             if spelled == "-c":
                 hint = "For Python's own -c, use: tpython exec python -c ..."
-            shown = "that" if name == "notify" else repr(value)
+            shown = "that" if name in ("notify", "env") else repr(value)
             raise usage(f"{spelled} takes {error}, not {shown}.", hint) from None
     if flag.takes == "repeated":
         options[name] = (*options.get(name, ()), *parsed)

@@ -90,6 +90,12 @@ def limit(word: str) -> float:
     return seconds
 
 
+def _variable(word: str) -> str:
+    if not (word.isascii() and word.isidentifier()):
+        raise ValueError("a variable's name, without its value")
+    return word
+
+
 def _sbatch(word: str) -> str:
     if not line(word).startswith("-"):
         raise ValueError("an option of sbatch, as in --sbatch=--mail-type=END")
@@ -164,6 +170,10 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         Flag("retries", "N", at_least(0), "run again after a failure"),
         Flag("kill_after", "T", limit, "stop the job after T"),
         Flag("grace", "T", units.parse_time, "time between TERM and KILL (default 30s)"),
+    ),
+    "Other servers": (
+        Flag("host", "NAME|any", line, "on that server, or on one of several that has room"),
+        Flag("env", "NAME", _variable, "pass this variable on to it", "repeated"),
     ),
     "SLURM": (
         switch("slurm", "submit to SLURM, and print the job's id"),

@@ -14,9 +14,9 @@ from tpython.model import Policy, Settings
 
 PROJECT_FILE = ".tpython.toml"
 # A project's file may come from a stranger's repository.
-_NOT_FOR_PROJECTS = ("force", "notify", "gpus", "strip_gpus", "sbatch")
+_NOT_FOR_PROJECTS = ("force", "notify", "gpus", "strip_gpus", "sbatch", "host", "hosts", "env")
 _NAME_LISTS = ("meta_scripts", "desktop_programs")
-_OTHERS = ("gpu_order", "launch", "workspace", "cpu_map", "slurm")
+_OTHERS = ("gpu_order", "launch", "workspace", "cpu_map", "slurm", "hosts")
 _QUANTITIES = {
     "idle_gpu_mem": units.parse_size,
     "usable_gpu_mem": units.parse_size,
@@ -24,6 +24,7 @@ _QUANTITIES = {
     "settle_time": units.parse_time,
     "probe_time": flags.limit,
     "health_window": flags.limit,
+    "host_timeout": flags.limit,
 }
 
 
@@ -33,6 +34,7 @@ class Config(NamedTuple):
     settings: Settings
     launch: flags.Options
     policy: Policy | None
+    hosts: tuple[Table, ...] = ()  # For config/hosts.py, which only --host needs.
 
 
 def project_root(folder: str) -> str:
@@ -51,11 +53,13 @@ def load(cwd: str) -> Config:
     files += [(path, False) for path in project_files]
     fields: dict[str, Any] = {}
     launch: flags.Options = {}
-    site = []
+    site, hosts = [], []
     for path, trusted in files:
         if not os.path.exists(path):
             continue
         table = Table(path, parse_toml(read_text(path, 1 << 20), path))
+        if not trusted:
+            _refuse_untrusted(path, list(table.data))
         fields |= _read(table)
         options = flags.from_table(table.table("launch"))
         if not trusted:
@@ -63,11 +67,13 @@ def load(cwd: str) -> Config:
         launch = flags.overlay(launch, options)
         if "slurm" in table.data:
             site.append(table.table("slurm"))
+        if "hosts" in table.data:
+            hosts.append(table.table("hosts"))
     if site:
         from tpython.config import slurm_policy
 
-        return Config(Settings(**fields), launch, slurm_policy.read(site))
-    return Config(Settings(**fields), launch, None)
+        return Config(Settings(**fields), launch, slurm_policy.read(site), tuple(hosts))
+    return Config(Settings(**fields), launch, None, tuple(hosts))
 
 
 def _refuse_untrusted(path: str, names: list[str]) -> None:
@@ -75,7 +81,8 @@ def _refuse_untrusted(path: str, names: list[str]) -> None:
         if name.replace("-", "_") in _NOT_FOR_PROJECTS:
             raise usage(
                 f"{path}: a project's settings may not set {name}.",
-                f"Give it as a flag, or move it to {paths.settings_files()[1]}.",
+                f"{'Move' if name == 'hosts' else 'Give it as a flag, or move'} it to "
+                f"{paths.settings_files()[1]}.",
             )
 
 

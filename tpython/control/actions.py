@@ -42,6 +42,11 @@ def readable(job_ids: Iterable[int]) -> Iterator[Job]:
     return current(job_ids, [])
 
 
+def own(job_ids: Iterable[int]) -> list[int]:
+    """Less the jobs of other machines that share this home."""
+    return [job.id for job in readable(job_ids) if job.host in protocol.reachable_hosts()]
+
+
 def locate(job: Job) -> Whereabouts:
     return protocol.backend_of(job.host).locate(job)
 

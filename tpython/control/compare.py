@@ -6,6 +6,7 @@ import difflib
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from tpython.base import environment, text
 from tpython.base.errors import TpythonError
@@ -22,18 +23,32 @@ _OF_THE_SHELL = ("_", "SHLVL", "OLDPWD", "PWD")
 _ASSIGNMENT = r"""([\w.-]+)(["']?(?:: ?str)?\]?[ \t]*[:=][ \t]*)("[^"\n]*"|'[^'\n]*'%s)"""
 
 
-def _code_of(job: Job) -> tuple[dict[str, bytes], str]:
-    """The files that it ran, and their root."""
-    submission, fix = submissions.read(job.submission), f"`tpython show {job.id}` has the rest."
-    root = saved_code.to_restore(submission, f"job {job.id}", fix).root
+class Run(NamedTuple):
+    """What is compared of a job. `no_code` says why it has no `files`, if it has none."""
+
+    arguments: dict[str, str]
+    variables: dict[str, str]
+    files: dict[str, bytes]
+    root: str = ""
+    no_code: str = ""
+
+
+def run_of(job: Job, *, with_code: bool = True) -> Run:
+    submission = submissions.read(job.submission)
+    run = Run(_arguments(job, submission), _variables(submission), {})
+    if not with_code:
+        return run
     try:
-        return saved_code.read(submission), root
+        root = saved_code.to_restore(submission, f"job {job.id}").root
+        return run._replace(files=saved_code.read(submission), root=root)
     except FileNotFoundError:
-        raise TpythonError(f"the code of job {job.id} is no longer kept whole.", fix) from None
+        return run._replace(no_code=f"the code of job {job.id} is no longer kept whole.")
+    except TpythonError as error:
+        return run._replace(no_code=error.cause)
 
 
-def with_today(job: Job) -> Iterator[bytes]:
-    saved, root = _code_of(job)
+def with_today(run: Run) -> Iterator[bytes]:
+    saved, root = run.files, run.root
     changes: dict[str, tuple[bytes | None, bytes | None]] = dict(
         saved_code.differences(saved, root)
     )
@@ -45,15 +60,13 @@ def with_today(job: Job) -> Iterator[bytes]:
         yield from _patch(name, then, now)
 
 
-def two_runs(one: Job, other: Job) -> Iterator[bytes]:
-    both = [submissions.read(job.submission) for job in (one, other)]
-    yield from _section("arguments", *map(_arguments, (one, other), both))
-    yield from _section("environment", *map(_variables, both))
-    try:
-        then, now = _code_of(one)[0], _code_of(other)[0]
-    except TpythonError as error:
-        text.say(f"{error.cause} So the code is not compared.")
+def two_runs(one: Run, other: Run) -> Iterator[bytes]:
+    yield from _section("arguments", one.arguments, other.arguments)
+    yield from _section("environment", one.variables, other.variables)
+    if why := one.no_code or other.no_code:
+        text.say(f"{why} So the code is not compared.")
         return
+    then, now = one.files, other.files
     for name in sorted(name for name in then | now if then.get(name) != now.get(name)):
         sides = [_without_secrets(name, files.get(name)) for files in (then, now)]
         if sides[0] == sides[1] or kinds.is_secret(os.path.basename(name)):

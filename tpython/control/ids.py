@@ -22,7 +22,7 @@ def resolve(words: Iterable[str]) -> list[int]:
     for word in words:
         if word == "last":
             found.append(_last())
-        elif _is_id(word):
+        elif is_id(word):
             found.append(int(word))
         elif record := sweep_named(word):
             found += points_of(record)
@@ -31,7 +31,7 @@ def resolve(words: Iterable[str]) -> list[int]:
     return list(dict.fromkeys(found))
 
 
-def _is_id(word: str) -> bool:
+def is_id(word: str) -> bool:
     return word.isascii() and word.isdigit() and os.path.isdir(paths.job(int(word[:18])))
 
 
@@ -43,7 +43,7 @@ def _last() -> int:
 
 
 def sweep_named(word: str) -> SweepRecord | None:
-    if word == "last" or _is_id(word):
+    if word == "last" or is_id(word):
         return None
     from tpython.jobs import sweep_records
 
@@ -70,6 +70,9 @@ def _range(word: str) -> list[int]:
         if ids := [job_id for job_id in wanted if os.path.isdir(paths.job(job_id))]:
             return ids
         raise usage(f"there is no job in the range {word}.", "`tpython jobs --all` lists them.")
+    if ":" in word:
+        cause = f"{word} is no job or sweep of this machine."
+        raise usage(cause, f"To use a job of another server, add --host {word.partition(':')[0]}.")
     guess = did_you_mean(word, (other.name for other in sweep_records.every()))
     recent = actions.readable([*records.all_active()[:200], *records.recently_finished(20)])
     if named := [job.id for job in recent if job.name == word]:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from tpython.base import environment, text
+from tpython.base.errors import TpythonError
 from tpython.command import shell
 from tpython.config import flags
 from tpython.config.flags import Options
@@ -15,6 +17,9 @@ from tpython.jobs.records import Job
 from tpython.jobs.submissions import Submission
 from tpython.launch import resolve
 from tpython.model import Env, JobSpec, Request
+
+if TYPE_CHECKING:
+    from tpython.backends.ssh.parcel import Parcel
 
 # How one submission was timed, and what it overrode, do not carry over to the next.
 _ONCE = (
@@ -27,20 +32,49 @@ _ONCE = (
     "shell",
     "conda_env",
     "notify",
+    "host",
 )
 
 
-def spec_from(job: Job, typed: Options, extra: Sequence[str]) -> JobSpec:
-    submission, request = submissions.read(job.submission), job.request
-    # Every field is given, so that today's settings cannot change what the job was.
+def flags_of(job: Job, extra: Sequence[str]) -> Options:
+    """Every field is given, so that today's settings cannot change what the job was."""
+    request, cwd = job.request, submissions.read(job.submission).context.cwd
     before = request._asdict() | {name: Request._field_defaults[name] for name in _ONCE}
-    before |= {"workdir": submission.context.cwd, "args": (*request.args, *extra)}
     del before["notify"]
     if job.point:  # Other users see the name, and a point's holds its values.
         before["name"] = request.name.removesuffix(f"/{job.point}")
     if request.kind == "each":
-        lines = tuple(f"{command} {shell.join(extra)}".rstrip() for command in request.args)
-        before |= {"shell": request.shell, "args": lines}
+        before["shell"] = request.shell
+    return with_extra(before | {"workdir": cwd}, extra)
+
+
+def with_extra(before: Options, extra: Sequence[str]) -> Options:
+    if before["kind"] != "each":
+        return before | {"args": (*before["args"], *extra)}
+    return before | {"args": tuple(f"{c} {shell.join(extra)}".rstrip() for c in before["args"])}
+
+
+def code_of(job: Job) -> Parcel:
+    """Its saved code, to send to another machine. A job that had none has an empty root."""
+    from tpython.backends.ssh import parcel
+    from tpython.workspace import snapshot
+
+    submission = submissions.read(job.submission)
+    if not submission.workspace:
+        return parcel.Parcel("", {})
+    saved = saved_code.to_restore(submission, f"job {job.id}")
+    if not saved.snapshot:
+        files = {name: (content, False) for name, content in saved_code.read(submission).items()}
+    elif (taken := snapshot.read(saved.snapshot)).missing():
+        raise TpythonError(f"the code of job {job.id} is no longer kept whole.")
+    else:
+        files = parcel.read_files(taken.copies())
+    return parcel.Parcel(saved.root, files, (), saved.commit, saved.dirty, is_todays=False)
+
+
+def spec_from(job: Job, typed: Options, extra: Sequence[str]) -> JobSpec:
+    submission, request = submissions.read(job.submission), job.request
+    before = flags_of(job, extra)
     if any(name in typed for name in flags.GPU_CHOICES) and "gpus" not in typed:
         before["gpus_at"] = None
     reuses = not typed.get("fresh_code") and typed.get("new_dir", request.new_dir)

@@ -23,11 +23,13 @@ class SweepOptions(NamedTuple):
     size: int = 1
     max_parallel: int = 0
     completed_flag: str = ""
-    on_commit: Callable[[Submission], None] = lambda _: None
+    on_commit: Callable[[Submission], object] = bool
 
 
 def spec_of(request: Request, context: Context, saved: Workspace | None = None) -> JobSpec:
     """A resolved request as a job to submit or print. Its program is checked then."""
+    if request.host:
+        raise usage("--host is for a whole sweep, and not for one point.", "Put it after FILE.")
     resolve.refuse_on_slurm(request, os.environ)
     if request.reservation:
         request = request._replace(reservation=str(_reservation(request.reservation)))

@@ -73,7 +73,9 @@ def lacks_edits(submission: Submission) -> bool:
     """Whether its diff against the commit is yet to be recorded."""
     workspace = submission.workspace
     edited = workspace and workspace.snapshot and workspace.commit and workspace.dirty
-    return bool(edited) and not os.path.exists(f"{submission.folder}/edits.diff")
+    if not (workspace and edited and os.path.lexists(f"{workspace.root}/.git")):
+        return False  # Code that was sent may have come from a repository that is not here.
+    return not os.path.exists(f"{submission.folder}/edits.diff")
 
 
 def record_edits(submission: Submission, *, any_size: bool = False) -> None:

@@ -27,10 +27,10 @@ class SweepRecord(NamedTuple):
 
 
 def variant(extra: Sequence[str]) -> str:
-    return _digest(*extra) if extra else ""
+    return digest(*extra) if extra else ""
 
 
-def _digest(*words: str) -> str:
+def digest(*words: str) -> str:
     return hashlib.sha256(os.fsencode("\0".join(words))).hexdigest()[:16]
 
 
@@ -39,7 +39,7 @@ def _folder() -> str:
 
 
 def _path(name: str, root: str) -> str:
-    return f"{_folder()}/{_digest(root, name)}.json"
+    return f"{_folder()}/{digest(root, name)}.json"
 
 
 def _read(path: str) -> SweepRecord:

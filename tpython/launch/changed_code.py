@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from tpython.base import text
+from tpython.base import paths, text
 from tpython.jobs.records import Job
 from tpython.launch.code import typed_command
 from tpython.model import Context, Program, Request, Workspace
@@ -50,10 +50,11 @@ def describe(request: Request, program: Program, workspace: Workspace | None) ->
         return "code not frozen (-I, -E and -S need --cwd copy for that)"
     # Other programs read the project's files.
     what = "Python code" if workspace.in_place and not request.is_python else "code"
-    if workspace.restored:
+    was_sent = request.origin and paths.inside(workspace.restored, paths.home())
+    if workspace.restored and not was_sent:
         return f"saved {what}"
     at = f" at {workspace.commit[:7]}{' + edits' * workspace.dirty}" if workspace.commit else ""
-    return f"{what} frozen{at}"
+    return f"{what} {'as sent' if was_sent else 'frozen'}{at}"
 
 
 def begin_run(job: Job, context: Context, workspace: Workspace, *, late: bool) -> Begun:

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cache
 
 from tpython.base.errors import NOT_FOUND, TpythonError, did_you_mean, usage
 from tpython.command import declared, interpreter
 from tpython.command.declared import Declared
-from tpython.model import Context, JobSpec, Program, Request
+from tpython.model import Context, JobSpec, Program, Request, Workspace
 
 
-def _examine(request: Request, context: Context, *, saved: bool = False) -> Program:
+def _examine(request: Request, context: Context, saved: Workspace | None) -> Program:
     """If the code is `saved`, the script may be gone from the project by now."""
     if request.kind == "each":
         interpreter.locate(request.shell or "bash", context.env, context.cwd)
     python = interpreter.find_python(context.env, context.cwd)
+    if request.python and not (python and request.python.endswith(f"/{python}")):
+        python = request.python  # Its folder is first on PATH, but it has another name.
     if not python and (request.is_python or request.ddp) and not request.prints_only:
         raise TpythonError(
             "neither python nor python3 is on PATH.", "Activate an environment.", NOT_FOUND
@@ -31,7 +34,8 @@ def _examine(request: Request, context: Context, *, saved: bool = False) -> Prog
     gone = saved and request.kind == "script" and not os.path.exists(path)
     script = os.path.realpath(path) if gone else _script(request, context.cwd)
     special = os.path.basename(script) in context.settings.meta_scripts
-    found = _declared(script, context.cwd, special) if script else Declared()
+    old = saved.restored if saved else ""
+    found = _declared(script, context.cwd, special, old) if script else Declared()
     _refuse_ambiguous_gpus(request, found)
     probes = bool(found.write_metas) and request.query_metas
     forwards = request.gpus_at is not None or found.gpus == "list"
@@ -46,6 +50,14 @@ def _examine(request: Request, context: Context, *, saved: bool = False) -> Prog
         and found.wandb in ("value", "list")
         and "WANDB_MODE" not in context.env,
     )
+
+
+def script_of(request: Request, cwd: str) -> str:
+    """The real path of the file that the request runs, if it names one."""
+    if request.kind == "exec":
+        path = os.path.realpath(os.path.join(cwd, request.target))
+        return path if "/" in request.target and os.path.isfile(path) else ""
+    return _script(request, cwd) if request.kind in ("script", "module") else ""
 
 
 def _script(request: Request, cwd: str) -> str:
@@ -84,7 +96,11 @@ def _script(request: Request, cwd: str) -> str:
 
 
 @cache
-def _declared(script: str, cwd: str, whole_project: bool) -> Declared:
+def _declared(script: str, cwd: str, whole_project: bool, saved: str) -> Declared:
+    """The flags in the source: that of the snapshot in the folder `saved`, or else today's."""
+    if copies := _saved_sources(script, saved):
+        return declared.scan(iter(copies if whole_project else copies[:1]))
+
     def sources() -> Iterator[str]:
         yield script
         if whole_project:
@@ -95,6 +111,19 @@ def _declared(script: str, cwd: str, whole_project: bool) -> Declared:
             yield from (f"{root}/{name}" for name in sorted(files) if name.endswith(".py"))
 
     return declared.scan(sources())
+
+
+def _saved_sources(script: str, saved: str) -> list[str]:
+    """The snapshot's copy of the script, and then those of all its Python files."""
+    if not saved:
+        return []
+    from tpython.workspace import snapshot
+
+    with suppress(OSError, KeyError):
+        taken = snapshot.read(os.path.basename(saved))
+        names = (name for name in sorted(taken.under_root()) if name.endswith(".py"))
+        return list(map(taken.copy_of, [os.path.relpath(script, taken.root), *names]))
+    return []
 
 
 def _refuse_ambiguous_gpus(request: Request, found: Declared) -> None:
@@ -112,11 +141,12 @@ def _refuse_ambiguous_gpus(request: Request, found: Declared) -> None:
 def check(spec: JobSpec) -> Callable[[], Program]:
     """Examine the program, and ask its Python about torch. The returned function waits for that."""
     request, context = spec.request, spec.context
-    program = _examine(request, context, saved=bool(spec.saved))
+    program = _examine(request, context, spec.saved)
     if (
         not request.ddp
         or request.launcher == "direct"
-        or not interpreter.find_python(context.env, context.cwd)
+        or not (request.python or interpreter.find_python(context.env, context.cwd))
+        or not os.path.isdir(context.cwd)  # --basic, on a server that lacks the project.
     ):
         return lambda: program
     version = interpreter.ask_torch(program.python, context.env, context.cwd)

@@ -23,13 +23,16 @@ def source_of(spec: JobSpec) -> Source:
 
     request, program, context, _, saved = spec[:5]
     root, wide = freeze.find_root(context.cwd, program.script if request.kind == "script" else "")
-    source = freeze.Source(root, wide, experiment=program.experiment)
+    source = freeze.Source(root, wide, experiment=program.experiment, sent=bool(request.origin))
     if saved:
         source = source._replace(
             root=saved.root, saved=saved.restored, commit=saved.commit, dirty=saved.dirty
         )
-    elif program.experiment and not request.fresh_code:
-        source = source._replace(saved=experiment.saved_code(program.experiment))
+    resumes = (
+        program.experiment and not request.fresh_code and (not saved or saved.has_just_arrived)
+    )
+    if resumes and (own := experiment.saved_code(program.experiment)):
+        source = source._replace(saved=own, commit="", dirty=False)
     return with_files_of(spec, source)
 
 

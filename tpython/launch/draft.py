@@ -29,7 +29,7 @@ class Draft:
     """
 
     def __init__(
-        self, submission: Submission, spec: JobSpec, on_commit: Callable[[Submission], None]
+        self, submission: Submission, spec: JobSpec, on_commit: Callable[[Submission], object]
     ) -> None:
         self.submission, self.spec, self.on_commit = submission, spec, on_commit
         self.first = self._job(submission.first_id, spec)
@@ -128,7 +128,7 @@ def draft(
     submission: Submission,
     first: JobSpec,
     others: Iterable[JobSpec],
-    on_commit: Callable[[Submission], None],
+    on_commit: Callable[[Submission], object],
 ) -> Iterator[Draft]:
     """Take back all that was made, unless the body ends without an error."""
     recovery.settle_crashed()

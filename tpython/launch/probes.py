@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from topology import driver
-from tpython.base import environment
+from tpython.base import environment, paths
 from tpython.jobs import leftovers
 from tpython.jobs.records import Job
 from tpython.jobs.submissions import Submission
@@ -20,7 +21,25 @@ def with_metadata(spec: JobSpec, gpus: Sequence[int], count: int) -> JobSpec:
         return spec
     from tpython.command import metadata
 
-    return spec._replace(program=metadata.probe(spec, count, _environment(spec, gpus)))
+    with _serving_saved_code(spec) as variables:
+        env = _environment(spec, gpus) | variables
+        return spec._replace(program=metadata.probe(spec, count, env))
+
+
+@contextmanager
+def _serving_saved_code(spec: JobSpec) -> Iterator[Env]:
+    """The variables that bring a question to the code that will run, if that is not today's."""
+    if not spec.saved:
+        yield {}
+        return
+    from tpython.workspace import closing
+
+    plain = spec._replace(request=spec.request._replace(cwd="project", remove_temp_dir=True))
+    workspace = code.freeze_for(plain, code.source_of(plain), paths.token())
+    try:
+        yield hook_variables(workspace, spec.context, 0)
+    finally:
+        closing.discard(workspace)
 
 
 def is_complete(job: Job, submission: Submission, gpus: Sequence[int]) -> bool:

@@ -41,8 +41,12 @@ def resolve(
     if options.get("slurm") and config.policy:
         # The partition is chosen later, since the site's rules come before its default.
         options = flags.overlay(config.policy.defaults | {"partition": ""}, options)
-    if not (options.get("slurm") or "cpus" in given or (inherited and not inherited["slurm"])):
+    if not (
+        options.get("slurm") or "cpus" in given or (inherited and inherited.get("slurm") is False)
+    ):
         options.pop("cpus", None)  # A default is meant for SLURM.
+    if options.get("host") == "local":
+        options["host"] = ""
     request = _check(Request(**options), given)
     cwd = _here()
     if env is None:
@@ -84,7 +88,7 @@ def _enter(folder: str) -> None:
 
 def _environment(request: Request, cwd: str) -> Env:
     env = environment.of_caller()
-    if request.shell or request.conda_env:
+    if (request.shell or request.conda_env) and not request.host:
         from tpython.command import activate
 
         if request.shell:
@@ -100,12 +104,16 @@ def _check(request: Request, given: Options) -> Request:
     One that does not apply is dropped if it is a default, and refused if it was `given`.
     """
     misplaced = _NOT_FOR_SLURM if request.slurm else _ONLY_FOR_SLURM
+    misplaced = [name for name in misplaced if not (name == "nodes" and request.host)]
     for name in misplaced:
         if given.get(name) and request.slurm:
             fix = "Leave it out. SLURM has --time, --requeue and --ngpus for such things."
             raise usage(f"--{name} does not work with --slurm.", fix)
         if given.get(name):
-            raise usage(f"--{name} is only for SLURM.", "Add --slurm, or leave it out.")
+            other = " or --host" * (name == "nodes")
+            raise usage(
+                f"--{name} is only for SLURM{other}.", f"Add --slurm{other}, or leave it out."
+            )
     request = request._replace(**{name: Request._field_defaults[name] for name in misplaced})
     for one, other in (("queue", "wait"), ("basic", "taskset_debug")):
         if getattr(request, one) and getattr(request, other):
@@ -130,7 +138,7 @@ def _check(request: Request, given: Options) -> Request:
         raise usage(
             "--nodes needs a number of ranks for each node.", "Use tpython_ddpN or --ddp N."
         )
-    if given.get("time") and not request.slurm:
+    if given.get("time") and not (request.slurm or request.host):
         text.say("--time is only for --slurm, and has no effect here. --kill_after stops a job.")
     return request
 

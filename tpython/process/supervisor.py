@@ -42,6 +42,8 @@ class Supervisor:
         self.why_stopped = ""
         self.interrupted = self.forced = self.suspended = self.ranked = self.children = False
         self.on_suspend: Callable[[bool], object] = bool
+        # For a job on several servers. It gets what front.py would tell a keeper.
+        self.tell_other_nodes: Callable[[int], None] | None = None
         self.on_tick: list[Callable[[], None]] = []  # Twice a second while the job runs.
         self.hushed = False  # The agent was not told how its ranks ended.
         self.helpers: set[int] = set()  # Children of ours that are no part of the job.
@@ -152,7 +154,7 @@ class Supervisor:
         if self.paused and not any(tree.birth(rank.pid) for rank in self.ranks):
             self._unpause()
         if self.main and time.monotonic() >= self.kill_at:
-            self.forced = True
+            self.forced |= not (self.tell_other_nodes and self.hushed)
             tree.send(tree.family(self.helpers), signal.SIGKILL)
 
     def stop(self, why: str) -> None:
@@ -164,7 +166,9 @@ class Supervisor:
             self._pass_on(signal.SIGTERM)
 
     def _on_front(self, fd: int) -> None:
-        words = os.read(fd, 256)
+        words = b""
+        with suppress(OSError):  # The front may be on another server.
+            words = os.read(fd, 256)
         if not words or front.DETACH in words:
             self.poller.unregister(fd)
             self.from_front = None
@@ -193,6 +197,8 @@ class Supervisor:
     def _suspend(self, wanted: bool) -> None:
         if wanted != self.suspended:
             self.suspended = wanted
+            if self.tell_other_nodes:
+                self.tell_other_nodes(front.SUSPEND if wanted else front.RESUME)
             job = [process for process in tree.family(self.helpers) if process not in self.paused]
             tree.send(job, signal.SIGSTOP if wanted else signal.SIGCONT)
             if self.main:
@@ -200,12 +206,16 @@ class Supervisor:
 
     def _pass_on(self, number: int) -> None:
         self.interrupted |= number in (signal.SIGINT, signal.SIGQUIT)
+        if self.tell_other_nodes:
+            self.tell_other_nodes(number)
         if not self.main:
             return
         if self.ranked and self._signal_ranks(number):
             return
         if self.ranked and number in signals.USER:
             return  # No rank is up yet, and the agent would die of it.
+        if self.tell_other_nodes:
+            self.hushed, number = True, signal.SIGKILL  # It would wait for the other agents.
         with suppress(ProcessLookupError):
             # The keyboard's signals go to the whole group, as on a terminal. Others go to the main
             # process alone, so that its helpers are still there while it saves.
@@ -229,6 +239,8 @@ class Supervisor:
         tree.send(self.paused, signal.SIGCONT)
         self.hushed = True
         self.paused = []
+        if self.tell_other_nodes:  # The agent would wait 300 s for the others, and ignore TERM.
+            self.kill_at = min(self.kill_at, time.monotonic() + 0.5)
 
 
 def _detached(

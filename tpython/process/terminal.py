@@ -6,16 +6,25 @@ import fcntl
 import os
 import signal
 import termios
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from tpython.process.streams import Pty
 
 _OFLAG, _LFLAG, _CC = 1, 3, 6
 
 
-def open_pty() -> Pty | None:
-    """A pty like the terminal that stdout or stderr goes to, if either does."""
+class Likeness(NamedTuple):
+    """What it takes to make a pty like the user's terminal, here or on another server."""
+
+    stands_for: Sequence[int]
+    modes: list[Any]  # Empty for a new terminal's.
+    size: list[int]
+
+
+def describe() -> Likeness | None:
+    """The terminal that stdout or stderr goes to, if either does."""
     outputs = [fd for fd in (1, 2) if os.isatty(fd)]
     if not outputs:
         return None
@@ -23,25 +32,40 @@ def open_pty() -> Pty | None:
     same = [fd for fd in (0, 1, 2) if os.isatty(fd) and os.fstat(fd).st_rdev == device]
     if 1 not in same:
         same = [2]  # Keys may be meant for a pager further down the pipeline.
+    modes = termios.tcgetattr(outputs[0])
+    modes[_CC] = [key if isinstance(key, int) else key[0] for key in modes[_CC]]
+    if 0 not in same:
+        modes[_OFLAG] &= ~termios.OPOST  # The real terminal stays cooked, and does this itself.
+    elif not in_foreground():
+        modes = []  # The shell's line editor has the terminal now.
+    return Likeness(same, modes, list(size_of(same[-1])))
+
+
+def open_like(likeness: Likeness) -> Pty | None:
     try:
         master, slave = os.openpty()
     except OSError:
         return None
-    modes = termios.tcgetattr(outputs[0])
-    if 0 not in same:
-        modes[_OFLAG] &= ~termios.OPOST  # The real terminal stays cooked, and does this itself.
-    elif not in_foreground():
-        modes = termios.tcgetattr(slave)  # The shell's line editor has the terminal now.
-    termios.tcsetattr(slave, termios.TCSANOW, modes)
-    pty = Pty(master, slave, tuple(same))
-    copy_size(pty)
-    return pty
+    if likeness.modes:
+        termios.tcsetattr(slave, termios.TCSANOW, likeness.modes)
+    fcntl.ioctl(master, termios.TIOCSWINSZ, bytes(likeness.size))
+    return Pty(master, slave, tuple(likeness.stands_for))
+
+
+def open_pty() -> Pty | None:
+    return open_like(likeness) if (likeness := describe()) else None
+
+
+def size_of(fd: int) -> bytes:
+    with suppress(OSError):
+        return fcntl.ioctl(fd, termios.TIOCGWINSZ, bytes(8))
+    return bytes(8)
 
 
 def copy_size(pty: Pty) -> None:
-    with suppress(OSError):
-        size = fcntl.ioctl(pty.stands_for[-1], termios.TIOCGWINSZ, bytes(8))
-        fcntl.ioctl(pty.master, termios.TIOCSWINSZ, size)
+    if any(size := size_of(pty.stands_for[-1])):
+        with suppress(OSError):
+            fcntl.ioctl(pty.master, termios.TIOCSWINSZ, size)
 
 
 def in_foreground() -> bool:
@@ -51,12 +75,10 @@ def in_foreground() -> bool:
         return False
 
 
-class Keyboard:
-    """Passes keys to the pty, whose own line discipline then edits and echoes them."""
+class RawMode:
+    """Takes the user's keys one by one, while we are in the foreground."""
 
-    def __init__(self, pty: Pty) -> None:
-        self.pty = pty
-        self.saved: list[Any] | None = None
+    saved: list[Any] | None = None
 
     @property
     def active(self) -> bool:
@@ -76,6 +98,13 @@ class Keyboard:
         if saved and in_foreground():
             with suppress(termios.error):
                 termios.tcsetattr(0, termios.TCSANOW, saved)
+
+
+class Keyboard(RawMode):
+    """Passes keys to the pty, whose own line discipline then edits and echoes them."""
+
+    def __init__(self, pty: Pty) -> None:
+        self.pty = pty
 
     def split(self, keys: bytes) -> tuple[bytes, list[int]]:
         """The plain keys, and the signals that the others stand for."""

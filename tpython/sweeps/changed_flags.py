@@ -11,7 +11,17 @@ from tpython.control import actions, update
 from tpython.jobs import submissions
 from tpython.model import JobSpec
 
-_OF_THE_COMMAND = ("wait", "queue", "quiet", "workdir", "fresh_code", "hold", "time")
+_OF_THE_COMMAND = (
+    "wait",
+    "queue",
+    "quiet",
+    "workdir",
+    "fresh_code",
+    "hold",
+    "time",
+    "origin",
+    "python",
+)
 
 
 def apply(

@@ -31,7 +31,7 @@ class Row(NamedTuple):
 
     @property
     def label(self) -> str:
-        return f"{self.host}:{self.id}" if self.host else str(self.id)
+        return f"{self.host}:{self.id}" if self.host not in ("", "local") else str(self.id)
 
     def as_json(self) -> store.Json:
         return {name: value for name, value in self._asdict().items() if name != "host" or value}

@@ -39,6 +39,10 @@ class Order(NamedTuple):
     file_is_secret: bool = False  # It holds a notification URL, which `given` lacks.
     saved: Workspace | None = None
     env: dict[str, str] | None = None
+    # For a part of a sweep that another machine sends: its defaults, the project, and its consent.
+    defaults: Options | None = None
+    root: str = ""
+    on_commit: Callable[[Submission], object] = bool
 
 
 def specs(order: Order, wanted: Callable[[str], bool] = bool) -> Iterator[JobSpec]:
@@ -53,7 +57,9 @@ def specs(order: Order, wanted: Callable[[str], bool] = bool) -> Iterator[JobSpe
             if resolved:  # An earlier point has changed to --workdir.
                 typed["workdir"] = "."
             beneath = flags.overlay(order.sweep.launch, shared)
-            request, context = resolve.resolve(typed, beneath=beneath, env=env)
+            request, context = resolve.resolve(
+                typed, beneath=beneath, inherited=order.defaults, env=env
+            )
             resolved[key] = spec_of(request, _without_secret_file(order, context), order.saved)
             env = context.env
         spec = resolved[key]
@@ -83,9 +89,10 @@ def run(order: Order) -> SweepRecord:
     todo = set(names[:1])
     every = specs(order, lambda name: name in todo)
     first = next(every)  # This changes to --workdir, and so settles the project.
-    with sweep_records.editing(order.sweep.name, project_root(first.context.cwd)) as record:
+    root = order.root or project_root(first.context.cwd)
+    with sweep_records.editing(order.sweep.name, root) as record:
         jobs = record.points.setdefault(kind, {})
-        standing = _standing([jobs.get(name) for name in names])
+        standing = standing_of([jobs.get(name) for name in names])
         wanted = ("missing", "braked", "succeeded") if order.again else ("missing", "braked")
         todo = {name for name, state in zip(names, standing, strict=True) if state in wanted}
         stale = [
@@ -103,6 +110,7 @@ def run(order: Order) -> SweepRecord:
         def write(submission: Submission | None = None) -> None:
             nonlocal record
             if submission:
+                order.on_commit(submission)
                 jobs.update(
                     zip((name for name in names if name in todo), submission.ids, strict=True)
                 )
@@ -124,7 +132,7 @@ def run(order: Order) -> SweepRecord:
     return record
 
 
-def _standing(job_ids: Sequence[int | None]) -> list[str]:
+def standing_of(job_ids: Sequence[int | None]) -> list[str]:
     """For each point: missing, succeeded, active, or braked."""
     found: dict[int | None, str] = {sweep_records.PRUNED: "succeeded"}
     for job in actions.readable(filter(None, job_ids)):
@@ -166,7 +174,7 @@ def _submit(
 
 
 def _report(order: Order, standing: Sequence[str], fresh: Sequence[int]) -> None:
-    if order.typed.get("quiet"):
+    if order.typed.get("quiet") or order.defaults is not None:
         return
     parts = ["nothing to run"]
     if fresh:

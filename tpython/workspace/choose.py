@@ -56,7 +56,7 @@ def folders_of(files: Collection[str]) -> set[str]:
 def choose(root: str, rules: Rules) -> Choice:
     search = _Search(root, rules)
     search.run()
-    asked = [*rules.needed, *_globbed(root, rules.copy_globs)]
+    asked = [*rules.needed, *globbed(root, rules.copy_globs)]
     files = dict.fromkeys([*search.files, *asked])
     real = folders_of(files)
     # A folder with nothing else to freeze is one for data or outputs.
@@ -84,7 +84,7 @@ def _outermost(folder: str, real: set[str]) -> str:
     return folder
 
 
-def _globbed(root: str, patterns: Sequence[str]) -> list[str]:
+def globbed(root: str, patterns: Sequence[str]) -> list[str]:
     if not patterns:
         return []
     from glob import glob

@@ -10,7 +10,7 @@ from tpython.base import paths, text
 from tpython.base.errors import TpythonError, from_os
 from tpython.config.settings import project_root
 from tpython.model import Settings, Workspace
-from tpython.workspace import archive, choose, closing, git, hook_folder, outside, snapshot
+from tpython.workspace import archive, choose, closing, git, hook_folder, kinds, outside, snapshot
 from tpython.workspace.choose import Choice
 from tpython.workspace.in_job import system
 from tpython.workspace.snapshot import Snapshot
@@ -28,6 +28,7 @@ class Source(NamedTuple):
     # What git knew of that code, if tpython saved it.
     commit: str = ""
     dirty: bool = False
+    sent: bool = False  # That code is another machine's.
 
 
 class Use(NamedTuple):
@@ -85,9 +86,9 @@ def _fill(workspace: Workspace, source: Source, settings: Settings, use: Use) ->
         has_edits, head = git.has_edits(root), git.head(root)
     listing, complaint = tracked()
     known = frozenset(os.fsdecode(listing).split("\0")[:-1])
-    rules = _rules(source, settings, known)
+    rules = rules_for(source, settings, known)
     choices = {root: (choice := choose.choose(root, rules))}
-    if use.in_place:
+    if use.in_place and not source.sent:
         choices |= outside.search(root, choice.other_links, use.env, rules)
     names = _names(source, choices)
     if source.saved:
@@ -96,7 +97,7 @@ def _fill(workspace: Workspace, source: Source, settings: Settings, use: Use) ->
         taken = snapshot.take(root, names)
         new_code = [name for name in choice.files if name.endswith(".py") and name not in known]
         commit = head()
-        dirty = has_edits() or bool(new_code and not git.ignores_all(root, new_code))
+        dirty = has_edits() or bool(set(new_code) - git.ignored(root, new_code))
         _explain(source, complaint, choice.unsearched, use.quiet)
     workspace = workspace._replace(snapshot=taken.name, commit=commit, dirty=dirty)
     if not use.in_place:
@@ -106,11 +107,13 @@ def _fill(workspace: Workspace, source: Source, settings: Settings, use: Use) ->
         return workspace
     if workspace.kept_code:
         taken.export(paths.private(workspace.kept_code))
+    if source.sent:
+        choices[root] = _beside_sent_code(choice, taken)
     since = 0 if source.saved else moment
     return hook_folder.make(workspace, taken, choices, since, use.env, use.after)
 
 
-def _rules(source: Source, settings: Settings, tracked: frozenset[str]) -> choose.Rules:
+def rules_for(source: Source, settings: Settings, tracked: frozenset[str]) -> choose.Rules:
     def under_root(*candidates: str) -> list[str]:
         inside = (path for path in candidates if path and paths.inside(path, source.root))
         return [os.path.relpath(path, source.root) for path in inside]
@@ -123,6 +126,20 @@ def _rules(source: Source, settings: Settings, tracked: frozenset[str]) -> choos
         copy_globs=settings.workspace_copy,
         link_globs=settings.workspace_link,
         only_packages=source.only_packages,
+    )
+
+
+def _beside_sent_code(choice: Choice, taken: Snapshot) -> Choice:
+    """The hook hides modules that the snapshot lacks. It leaves those that belong to this server:
+    built libraries, secrets, and what its git ignores.
+    """
+    extra = [name for name in choice.files if name not in taken.files]
+    own = git.ignored(taken.root, extra)
+    own.update(name for name in extra if kinds.stays_on_its_machine(name))
+    linked = tuple(f"{link}/" for link in choice.other_links)
+    return choice._replace(
+        left_out=[*choice.left_out, *own, *choose.folders_of(own)],
+        maybe_links=[*choice.maybe_links, *(n for n in taken.files if n.startswith(linked))],
     )
 
 

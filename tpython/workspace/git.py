@@ -50,10 +50,12 @@ def tracked(root: str) -> Callable[[], Answer]:
     return _ask(root, "ls-files", "-z", *modules)
 
 
-def ignores_all(root: str, names: Sequence[str]) -> bool:
+def ignored(root: str, names: Sequence[str]) -> set[str]:
+    if not names:
+        return set()
     listing = os.fsencode("".join(f"./{name}\0" for name in names))
     answer = _ask(root, "check-ignore", "--no-index", "-z", "--stdin", given=listing)()
-    return answer.output.count(b"\0") == len(names)
+    return {name.removeprefix("./") for name in os.fsdecode(answer.output).split("\0")[:-1]}
 
 
 def head(root: str) -> Callable[[], str]:

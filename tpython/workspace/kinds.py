@@ -49,6 +49,12 @@ def is_secret(name: str) -> bool:
     return bool(_SECRET.fullmatch(name.lower()))
 
 
+def stays_on_its_machine(path: str) -> bool:
+    """Whether it is a built library, or source with a name such as secrets.py."""
+    name = path.rpartition("/")[2]
+    return suffix(name) == "so" or is_secret(name.rpartition(".")[0])
+
+
 def is_placeholder(name: str) -> bool:
     """Such a file is often all that git tracks of a folder for data or outputs."""
     return name in (".gitkeep", ".keep", ".gitignore") or name.lower().startswith("readme.")

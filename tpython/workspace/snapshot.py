@@ -146,12 +146,22 @@ def take(root: str, names: Iterable[str], staged: Mapping[str, str] | None = Non
             files[name] = latest.files[name]
         else:
             unstamped[name] = path
+    made = assemble(latest, files, new, unstamped)
+    if made is not latest and (staged is None or not latest.name):
+        store.write_bytes(_latest_path(root), made.name.encode())
+    return made
+
+
+def assemble(
+    latest: Snapshot, files: dict[str, Entry], new: dict[str, Entry], unstamped: Mapping[str, str]
+) -> Snapshot:
+    """The snapshot of some `files` of `latest`, `new` ones of the project, and staged ones."""
     if latest.name and not (new or unstamped) and files == latest.files:
         mark_used(latest)
         return latest
     sizes = {name: entry[0] for name, entry in new.items()}
     sizes |= {name: os.path.getsize(path) for name, path in unstamped.items()}
-    made = Snapshot(f"{paths.token()}-{disk_size(sizes) >> 10}", root, files)
+    made = Snapshot(f"{paths.token()}-{disk_size(sizes) >> 10}", latest.root, files)
     try:
         os.mkdir(made.folder, 0o700)
         _copy_in(made, new)
@@ -163,8 +173,6 @@ def take(root: str, names: Iterable[str], staged: Mapping[str, str] | None = Non
     except BaseException:
         paths.remove_tree(made.folder)
         raise
-    if staged is None or not latest.name:
-        store.write_bytes(_latest_path(root), made.name.encode())
     return made
 
 

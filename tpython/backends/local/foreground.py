@@ -62,6 +62,9 @@ class ForegroundSubmitter(QueueSubmitter):
         about_machine = gpu_needs.note_on_machine(request, context, self.machine, self.need)
         notes = ("" if request.quiet else about_machine, *draft.notes)
         start = Start(draft.first, draft.submission, self.machine, self.grant, owner, notes, held)
+        start = start._replace(links=draft.spec.links)
+        if start.links and start.links[0].to_first:
+            return Receipt(start.job, "", lambda: _follow_first_node(start))
         return Receipt(start.job, "", lambda: _attend(_wait(start)), lambda: _detach(_wait(start)))
 
 
@@ -106,6 +109,17 @@ def _detach(start: Start) -> Job:
     while records.is_active(job) and recovery.settle(records.read(job.id)).state == "queued":
         time.sleep(0.005)
     return job
+
+
+def _follow_first_node(start: Start) -> int:
+    """Start the job with the keeper on another server as its front."""
+    first = start.links[0]
+    for fd, target in ((os.open(os.devnull, os.O_RDONLY), 0), (first.out, 1), (first.err, 2)):
+        os.dup2(fd, target)
+        os.close(fd)
+    link = FrontLink(None, first.orders, first.orders)
+    keeper.begin(start, lambda guard: Keeper(start, guard, link).run())
+    return 0
 
 
 def _attend(start: Start) -> int:

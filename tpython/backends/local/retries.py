@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import signal
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -57,13 +56,20 @@ def run(
         monitor.health(job, supervisor, start.grant.published)
     oom = OomWatch()
     supervisor.on_tick.append(oom.tick)
+    nodes = None
+    if start.links:
+        from tpython.backends.local.nodes import Nodes
+
+        nodes = Nodes(start.links, supervisor, ready.env[ranks.RANK_EXITS], say)
     for attempt in range(1, request.retries + 2):
         supervisor.streams.forget_tail()
         _spawn(supervisor, ready)
         if attempt == 1:
             _save_script(start, ready, workspace, say)
         exit_code = supervisor.wait(request.kill_after, monitor.start, if_it_lasts)
-        if ready.plan.ranked:
+        if nodes:
+            exit_code = nodes.finish(exit_code)
+        elif ready.plan.ranked:
             first = _first_failure(ready.env[ranks.RANK_EXITS])
             exit_code = (first or exit_code) if exit_code or supervisor.hushed else 0
         staying = supervisor.end_leftovers(lambda pids: meter.holders(start.machine.gpus, pids))
@@ -72,6 +78,7 @@ def run(
         stopped = supervisor.why_stopped or "interrupted" * bool(
             supervisor.interrupted and exit_code
         )
+        stopped = "" if nodes and nodes.has_failed else stopped
         crowded = exit_code and not stopped and _was_crowded_out(start, monitor, output)
         if not exit_code or stopped or crowded or damage or attempt > request.retries:
             break
@@ -85,7 +92,7 @@ def run(
     if exit_code and not (stopped or crowded or damage):
         short = oom.has_struck()
         failure = cause.find(output.decode(errors="replace"), exit_code, short_of_memory=short)
-        fields["cause"] = failure.cause
+        fields["cause"] = (nodes and nodes.lost) or failure.cause
         if hint := hints.after_failure(request, exit_code, output, failure):
             say(hint)
     if damage:
@@ -96,7 +103,9 @@ def run(
             "queued", "", {**fields, "alone": True, "pid": 0, "gpus": (), "started": 0}, staying
         )
     state = "killed" if stopped else "failed" if exit_code else "succeeded"
-    reason = stopped + ", and killed when the grace time ran out" * supervisor.forced
+    reason = stopped + ", and killed when the grace time ran out" * bool(
+        stopped and supervisor.forced
+    )
     return Ending(state, reason, fields | {"exit_code": exit_code}, staying)
 
 
@@ -158,5 +167,4 @@ def _first_failure(path: str) -> int:
         os.unlink(path)
     except (OSError, ValueError):
         return 0
-    # rank.sh reports a signal as 128 and its number.
-    return 128 - first if 128 < first < 128 + signal.SIGSTOP else first
+    return ranks.exit_code(first)

@@ -20,7 +20,7 @@ from tpython.jobs.submissions import Submission
 from tpython.launch import changed_code, code, placement
 from tpython.launch.changed_code import Begun
 from tpython.launch.plan import make_plan
-from tpython.model import Context, Env, Placement, Plan, Workspace
+from tpython.model import Context, Env, NodeLink, Placement, Plan, Workspace
 
 
 class Start(NamedTuple):
@@ -37,6 +37,7 @@ class Start(NamedTuple):
     notes: tuple[str, ...] = ()
     held: tuple[int, ...] = ()
     late: bool = False
+    links: tuple[NodeLink, ...] = ()
 
     @property
     def locks(self) -> list[int]:

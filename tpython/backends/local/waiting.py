@@ -22,9 +22,14 @@ _YOUNG = 0.3
 _LOOK_EVERY = 1.0
 
 
-def refusal(need: GpuNeed, reason: str, overview: Overview) -> TpythonError:
+def free_gpus(overview: Overview) -> list[int]:
+    """Less those that are kept for someone who waits."""
     kept = admission.keep_for(admission.in_turn(overview.waiters), overview.views)
-    free = [v.gpu.index for v in overview.views if v.state == "free" and v.gpu.index not in kept]
+    return [v.gpu.index for v in overview.views if v.state == "free" and v.gpu.index not in kept]
+
+
+def refusal(need: GpuNeed, reason: str, overview: Overview) -> TpythonError:
+    free = free_gpus(overview)
     now = f"Free now: {' '.join(map(str, free))}." if free else "No GPU is free now."
     if len(free) > 16:
         now = f"Free now: {cpulist.render(free)}."
