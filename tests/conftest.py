@@ -4,6 +4,7 @@ import signal
 import pytest
 from bed import needs, simgpu
 from bed.lab import Lab, User
+from bed.servers import Servers
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -51,3 +52,13 @@ def colleague(lab):
     """A second real Unix user."""
     needs.other_user("nobody")
     return User(lab, "nobody")
+
+
+@pytest.fixture
+def servers(me):
+    """Three more servers with two GPUs each, which `me` reaches over ssh."""
+    needs.root("to start servers")
+    needs.programs("sshd", "ssh", "unshare")
+    servers = Servers(me)
+    yield servers
+    servers.close()

@@ -15,7 +15,7 @@ LAYERS = [
     "jobs",
     "command workspace gpus",
     "config process",
-    "base model",
+    "base model __version__",
     "topology",
 ]
 LAYER_OF = {name: depth for depth, names in enumerate(LAYERS) for name in names.split()}

@@ -25,13 +25,19 @@ Selections = Mapping[Host, Selection]
 CAUSES = [{"cause": str, "jobs": lambda ids: ids and isinstance(ids, list)}]
 POINTS = [
     {
-        **{"id": int, "name": str, "state": str, "seconds": (NUMBER, None)},
+        "id": int,
+        "name": str,
+        "state": str,
+        "seconds": (NUMBER, None),
         "values": {EVERY_KEY: str},
         "metrics": {EVERY_KEY: (None, lambda value: type(value) is float and math.isfinite(value))},
     }
 ]
 _JOB = {
-    **{"id": int, "cwd": str, "experiment": (str, None), "peak_gpu_mem_mib": (int, None)},
+    "id": int,
+    "cwd": str,
+    "experiment": (str, None),
+    "peak_gpu_mem_mib": (int, None),
     **dict.fromkeys(("submitted", "started", "ended"), (NUMBER, None)),
     "health": [{"kind": str, "text": str}],
     "usage": dict.fromkeys(("cpu_cores", "peak_ram_mib", "gpu_load"), (NUMBER, None)),

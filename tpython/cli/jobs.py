@@ -74,9 +74,8 @@ def print_table(table: Iterable[Row]) -> bool:
         Column("ARGUMENTS", least=16, spare=1),
         Column("NOTE", least=30, wraps=True),
     )
-    return tables.print_rows(
-        columns, (row._replace(state=tables.State(row.state)) for row in table)
-    )
+    cells = ((job, name, tables.State(state), *rest) for job, name, state, *rest in table)
+    return tables.print_rows(columns, cells)
 
 
 def _ids(bare: Sequence[str], options: Options) -> list[int]:

@@ -21,7 +21,11 @@ if TYPE_CHECKING:
 
 _WATCH_EVERY = 5  # Each look is a login.
 _GPU = {
-    **{"index": int, "name": str, "state": str, "notes": [str], "kept_for": (str, None)},
+    "index": int,
+    "name": str,
+    "state": str,
+    "notes": [str],
+    "kept_for": (str, None),
     **dict.fromkeys(("memory_used_mib", "memory_total_mib", "load"), (NUMBER, None)),
 }
 _WAITER = {"user": str, "job": int, "name": str, "ngpus": int, "since": NUMBER, "reason": str}

@@ -32,8 +32,12 @@ def _is_entry(entry: object) -> bool:
 
 
 _RUN = {
-    **{"arguments": {EVERY_KEY: str}, "variables": {EVERY_KEY: str}, "no_code": str},
-    **{"root": str, "servers": str, "listing": [_is_entry]},
+    "arguments": {EVERY_KEY: str},
+    "variables": {EVERY_KEY: str},
+    "no_code": str,
+    "root": str,
+    "servers": str,
+    "listing": [_is_entry],
     "flags": {"workdir": str, "origin": str, "kind": str, "target": str, "args": [str]},
 }
 

@@ -29,7 +29,7 @@ def named(word: str) -> list[Host]:
 
 
 class Selection(NamedTuple):
-    """Some jobs of one server: its own words for them, and its parts of sweeps, by name and root."""
+    """Some jobs of one server: its words for them, and its parts of sweeps by name and root."""
 
     words: list[str]
     sweeps: list[tuple[str, str]]

@@ -107,7 +107,7 @@ class Connection:
             pass
         self.check(message.fields, _SHAPES.get(str(message.kind), {}))
         if message.kind == "error":
-            cause, fix, code = (message.fields[key] for key in _SHAPES["error"])
+            cause, fix, code = (message.fields[key] for key in ("cause", "fix", "code"))
             raise TpythonError(self._naming_host(cause[:4000]), fix[:4000], code)
         return message
 

@@ -40,7 +40,8 @@ def receive(caller: Caller, root: str, cwd: str, *, fills_gaps: bool) -> Workspa
         kept = {n: last.files[n] for n in keys if n in whole and known.get(n) == digests[n]}
         caller.send("lacking", names=[key for name, key in keys.items() if name not in kept])
         sent = caller.expect("files")
-        files, staged = parcel.unpack(sent.fields["listing"], zlib.decompress(sent.payload)), {}
+        files = parcel.unpack(sent.fields["listing"], zlib.decompress(sent.payload))
+        staged: dict[str, str] = {}
         for name in keys.keys() - kept.keys():
             content, runs = files[keys[name]]
             staged[name] = f"{scratch}/{len(staged)}"

@@ -51,7 +51,7 @@ class Reader:
         return Message(fields.pop("kind"), fields, payload)
 
     def _header(self) -> Json | None:
-        if self.buffer[:1] not in (b"", b"{"):
+        if bytes(self.buffer[:1]) not in (b"", b"{"):
             raise ValueError
         end, self.searched = self.buffer.find(b"\n", self.searched), len(self.buffer)
         if (end if end >= 0 else self.searched) > self.most:

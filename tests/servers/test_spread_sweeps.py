@@ -1,0 +1,101 @@
+"""One sweep on several servers."""
+
+import json
+from collections import Counter
+
+import pytest
+from bed.servers import cut
+
+POINT = """
+    import os, sys
+    x = sys.argv[2]
+    open("ran", "a").write(x + "\\n")
+    if os.path.exists("slow"):
+        sys.argv[1:] = []
+        import hold
+    if os.path.exists("broken") and int(x) % 2:
+        raise ValueError(f"bad point {x}")
+    print(f"loss={int(x) / 10}")
+"""
+ALL = ("sweep", "lr.toml", "--host", "s1,s2,s3")
+
+
+@pytest.fixture(autouse=True)
+def sweep(me):
+    me.write("point.py", POINT)
+    me.write("lr.toml", 'command = "point.py"\nmetrics = ["loss"]\n[range]\nx = [0, 10]')
+
+
+def ran(*places):
+    files = (place.project / "ran" for place in places)
+    return Counter(int(x) for file in files if file.exists() for x in file.read_text().split())
+
+
+def test_each_point_runs_once_and_a_second_run_takes_only_the_failed(me, servers):
+    servers["s3"].occupy(0)
+    for server in servers:
+        server.write("broken")
+    assert "bad point" in me.run(*ALL, "--wait", code=1).stderr
+    assert ran(*servers) == Counter(range(10))
+    assert [sum(ran(server).values()) for server in servers] == [4, 4, 2]
+    shown = me.json("show", "lr")["sweep"]
+    assert shown["counts"] == {"succeeded": 5, "failed": 5}
+    assert [len(group["jobs"]) for group in shown["causes"]] == [5]
+    assert "bad point" in me.run("logs", "lr", "--failed").stdout
+    me.run("wait", "lr", code=1)
+    for server in servers:
+        (server.project / "broken").unlink()
+    me.run("sweep", "lr.toml", "--host", "all", "--wait")
+    assert ran(me, *servers) == Counter([*range(10), *range(1, 10, 2)])
+    points = me.json("results", "lr", "--sort", "loss", "--descending")["points"]
+    assert [point["metrics"]["loss"] for point in points] == [x / 10 for x in range(9, -1, -1)]
+    assert len(me.json("jobs", "lr")["jobs"]) == 10
+    me.run("wait", "lr")
+    assert "10 already succeeded" in me.run(*ALL, "--wait").stderr
+    assert ran(me, *servers).total() == 15
+
+
+def test_kill_and_resume_cover_all_points(me, servers):
+    for server in servers:
+        server.write("slow")
+    assert me.run(*ALL).stdout == "lr\n"
+    assert "10 still unfinished" in me.run(*ALL).stderr
+    me.run("kill", "lr")
+    assert me.json("show", "lr")["sweep"]["counts"].keys() <= {"killed", "cancelled"}
+    for server in servers:
+        assert server.claims() == []
+        server.write("go")
+    me.run("sweep", "--resume", "lr", "--wait")
+    assert me.json("show", "lr")["sweep"]["counts"] == {"succeeded": 10}
+
+
+def test_the_points_of_a_silent_server_are_left_alone(me, servers):
+    me.run(*ALL, "--wait")
+    servers["s2"].power_off()
+    assert "s2 does not answer" in me.run(*ALL, "--wait", code=125).stderr
+    assert ran(*servers) == Counter(range(10))
+    result = me.run("results", "lr", "--json", code=125)
+    assert "s2" in result.stderr
+    assert len(json.loads(result.stdout)["points"]) == 10 - ran(servers["s2"]).total()
+
+
+def test_cuts_during_the_submission_run_no_point_twice(me, servers):
+    for pause in (0, 0.3, 0.6, 0.9, 1.2, 1.6):
+        servers.before_each_login(f"(sleep {pause}; kill -9 $$) >/dev/null 2>&1 </dev/null &")
+        assert "Traceback" not in me.run(*ALL, code=None).stderr
+    servers.before_each_login("")
+    me.run(*ALL, "--wait")
+    assert ran(*servers) == Counter(range(10))
+
+
+def test_a_cut_while_waiting_leaves_the_sweep_running(me, servers):
+    for server in servers:
+        server.write("slow")
+    running = me.start(*ALL, "--wait").wait_for("submitted")
+    while running.code is None and "lost" not in running.stderr:
+        cut(running)
+    running.finish(125)
+    for server in servers:
+        server.write("go")
+    me.run("wait", "lr")
+    assert ran(*servers) == Counter(range(10))
