@@ -170,7 +170,7 @@ def test_declared_memory_is_booked_before_it_is_used(one_gpu):
     me = one_gpu
     me.write(
         "ten.toml",
-        "command = 'use.py 6000 10 1'\n[launch]\ngpu_mem = '6G'\n[grid]\nn = [0,1,2,3,4,5,6,7,8,9]",
+        "command = 'use.py 5000 10 1'\n[launch]\ngpu_mem = '5G'\n[grid]\nn = [0,1,2,3,4,5,6,7,8,9]",
     )
     me.run("sweep", "ten.toml", "--wait")
     assert max(together(me, job_id) for job_id in range(1, 11)) == 4

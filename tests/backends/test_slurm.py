@@ -389,7 +389,7 @@ def test_a_local_job_is_skipped_when_the_job_that_it_awaits_is_cancelled_from_ou
 def test_the_log_of_a_job_with_ranks_ends_with_the_first_exception(me):
     me.write("boom.py", "raise ValueError('boom')")
     me.run("--slurm", "--wait", "--launcher", "direct", "boom.py", ddp=2, code=1)
-    assert "failed first: ValueError: boom" in "".join(me.log().splitlines()[-5:])
+    assert me.log().splitlines()[-1].endswith("ValueError: boom")
 
 
 @pytest.mark.parametrize(

@@ -110,7 +110,7 @@ def test_a_lost_gpu_and_one_in_mig_mode_leave_the_others_working(me, lab):
     assert "GPU 0 is lost" in me.refused("--gpus", "0", "probe.py", code=125)
     assert "MIG mode" in me.refused("--gpus", "1", "probe.py", code=125)
     assert "cannot be checked" in me.refused("--gpus", "2", "probe.py", code=125)
-    assert me.probe("probe.py")["gpus"] == "3"
+    assert me.probe("probe.py")["gpus"] == (lab.sim / "gpu/3/uuid").read_text().strip()
     assert me.gpu_states()[:4] == ["unknown", "unknown", "unknown", "free"]
 
 

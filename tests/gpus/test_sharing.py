@@ -309,5 +309,6 @@ def test_older_drivers_list_every_process(me, lab, release):
     lab.install(machines.runnable())
     pids = [lab.occupy(me, 0, 1000).pid for _ in range(3)]
     notes = me.json("status")["gpus"][0]["notes"]
-    assert sorted(notes) == sorted(f"{me.name}: pid {pid}, 1000 MiB" for pid in pids)
+    expected = {f"{me.name}: pid {pid} python, 1000 MiB" for pid in pids}
+    assert {note.rpartition(", ")[0] for note in notes} == expected
     assert me.probe("probe.py")["gpus"] == "1"

@@ -78,7 +78,7 @@ def test_todays_code_runs_and_stays_frozen(me, servers):
 
 
 def test_the_terminal_has_a_debugger_a_size_and_one_interrupt(me, servers):
-    me.write("debug.py", "import os; x = 41; breakpoint(); print(os.get_terminal_size())")
+    me.write("debug.py", "import os; x = 41; breakpoint()\nprint(os.get_terminal_size())")
     me.write("count.py", COUNT_INTERRUPTS)
     terminal = Terminal(me).type("tpython --host s3 debug.py\n").expect("(Pdb) ")
     terminal.resize(30, 100)
@@ -180,6 +180,10 @@ def test_the_printed_command_runs_there(me, servers):
     command = me.run("--host", "s1", "--basic", "--gpus", "1", "probe.py", "a b", "it's").stdout
     (seen,) = probes(me.spawn("bash", "-c", command).finish().stdout)
     assert (seen["args"], seen["gpus"]) == (["a b", "it's"], "1")
+    script = me.run("--host", "s1", "--taskset_debug", "probe.py", "x").stdout
+    server = servers["s1"]
+    (seen,) = probes(server.start("bash", server.write("../saved.sh", script)).finish().stdout)
+    assert (seen["args"], seen["cwd"]) == (["x"], str(server.project))
 
 
 def test_a_cut_leaves_the_job_running_and_every_verb_finds_it(me, servers):
@@ -214,7 +218,7 @@ def test_queued_work_is_steered_from_here(me, servers):
     assert me.run("--host", "any", "--queue", "--after", "s1:2", "probe.py").stdout == "s1:3\n"
     assert me.probe("--host", "s1", "--reservation", "s1:1", "probe.py")["gpus"] in "01"
     me.run("hold", "s1:2")
-    me.run("update", "s1:2-3", "--priority", "5")
+    me.run("update", "s1:2-3", "--priority", "high")
     assert [job["state"] for job in me.json("jobs", "s1:2", "s1:3")["jobs"]] == ["held", "queued"]
     me.run("kill", "s1:1")
     me.run("release", "s1:2")
@@ -238,7 +242,7 @@ def test_a_cut_at_any_moment_leaves_no_unnamed_job_and_none_twice(me, servers):
     me.run("wait", "s1:1-99", code=None)
     jobs = me.json("jobs", "--host", "s1", "--all")["hosts"][0]["jobs"]
     for job in (job for job in jobs if job["id"] > 1):
-        number = me.job(f"s1:{job['id']}")["command"].split()[-1]
+        number = me.job(f"s1:{job['id']}")["command"][-1]
         assert re.search(rf"s1:{job['id']}\b", told[number]), told[number]
     ran = servers["s1"].read("ran").split()
     assert len(ran) == len(set(ran))

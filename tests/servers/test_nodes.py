@@ -23,8 +23,10 @@ def job(me):
     me.write("job.py", FAIL)
 
 
-def nothing_is_left(servers):
-    return not any(s.claims() or any("job.py" in p for p in s.programs()) for s in servers)
+def left_on(servers):
+    return [
+        it for s in servers for it in (*s.claims(), *(p for p in s.programs() if "job.py" in p))
+    ]
 
 
 def test_two_nodes_all_reduce(me, servers):
@@ -43,7 +45,7 @@ def test_two_nodes_all_reduce(me, servers):
     expected = ["s1 0 10", "s1 1 10", "s2 2 10", "s2 3 10"]
     assert sorted(line for line in output.splitlines() if line.startswith("s")) == expected
     assert all(line in me.log("s1:1") for line in expected)
-    assert nothing_is_left(servers)
+    assert left_on(servers) == []
 
 
 @pytest.mark.parametrize("full", ["s1", "s2"])
@@ -52,7 +54,7 @@ def test_if_one_has_no_room_nothing_starts_or_stays_reserved(me, servers, full):
     message = me.refused(*TWO, "job.py", ddp=2, code=125)
     assert full in message
     assert "Nothing was started" in message
-    assert nothing_is_left(servers)
+    assert left_on(servers) == []
     assert [host["jobs"] for host in me.json("jobs", "--host", "s1,s2")["hosts"]] == [[], []]
 
 
@@ -61,7 +63,7 @@ def test_a_failing_rank_stops_the_other_node(me, servers, failing):
     running = me.start(*TWO, "job.py", ddp=1).wait_for("started", 2)
     servers[failing].write("code", "7").rename(servers[failing].project / "go")
     running.finish(7, patience=20)
-    assert nothing_is_left(servers)
+    assert left_on(servers) == []
     assert (me.job("s1:1")["state"], me.job("s1:1")["exit_code"]) == ("failed", 7)
 
 
@@ -71,14 +73,14 @@ def test_it_outlives_its_caller_and_is_killed_as_one(me, servers):
     assert "attach s2:1" in running.finish(125).stderr
     assert [len(server.claims()) for server in servers] == [0, 1, 1]
     me.run("kill", "s2:1")
-    until(lambda: nothing_is_left(servers), patience=5)
+    until(lambda: not left_on(servers), patience=5)
 
 
 def test_an_interrupt_stops_both(me, servers):
     running = me.start(*TWO, "job.py", ddp=1).wait_for("started", 2)
     running.signal(signal.SIGINT)
     assert running.finish(None).code != 0
-    assert nothing_is_left(servers)
+    assert left_on(servers) == []
 
 
 @pytest.mark.parametrize("lost", ["s1", "s2"])
@@ -86,4 +88,4 @@ def test_a_node_that_dies_takes_the_job_with_it(me, servers, lost):
     running = me.start(*TWO, "job.py", ddp=1).wait_for("started", 2)
     servers[lost].power_off()
     running.finish(125)
-    until(lambda: nothing_is_left(s for s in servers if s.name != lost), patience=30)
+    until(lambda: not left_on(s for s in servers if s.name != lost), patience=30)

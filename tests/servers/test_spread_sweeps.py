@@ -4,7 +4,8 @@ import json
 from collections import Counter
 
 import pytest
-from bed.servers import cut
+from bed.lab import until
+from bed.servers import cut, logins_of
 
 POINT = """
     import os, sys
@@ -92,8 +93,8 @@ def test_a_cut_while_waiting_leaves_the_sweep_running(me, servers):
     for server in servers:
         server.write("slow")
     running = me.start(*ALL, "--wait").wait_for("submitted")
-    while running.code is None and "lost" not in running.stderr:
-        cut(running)
+    until(lambda: len(logins_of(running)) == 3)
+    cut(running)
     running.finish(125)
     for server in servers:
         server.write("go")

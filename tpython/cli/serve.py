@@ -172,7 +172,14 @@ def _print(caller: Caller, fields: Json) -> Json:
     spec = guest.spec_of(caller, creates=False)
     context = spec.context._replace(cwd=guest.folder(fields["cwd"]))
     here = "" if fields["origin"] else context.cwd
-    return {"text": submit.render(spec._replace(context=context), here)}
+    printed = submit.render(spec._replace(context=context), here)
+    if python := spec.request.python:  # No environment is active in the shell that gets this text.
+        from tpython.command import shell
+
+        path = f'export PATH={shell.quote(os.path.dirname(python))}:"$PATH"'
+        first, _, rest = printed.partition("\n")
+        printed = f"{first}\n{path}\n{rest}" if first.startswith("#!") else f"{path}; {printed}"
+    return {"text": printed}
 
 
 def _launch(caller: Caller, fields: Json) -> int:
