@@ -14,9 +14,9 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 from bed import simgpu
 from bed.lab import Lab, User
-from benchmarks import freezing, launching, queueing, training
+from benchmarks import freezing, launching, queueing, servers, training, watching
 
-GROUPS = (launching, freezing, queueing, training)
+GROUPS = (launching, freezing, queueing, training, watching, servers)
 BENCHMARKS = {run.__name__: run for group in GROUPS for run in group.ALL}
 
 

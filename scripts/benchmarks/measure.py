@@ -38,8 +38,13 @@ def medians(rounds: int, *timers: Timer, warm: bool = True) -> list[float]:
     return [statistics.median(column) for column in zip(*runs[warm:], strict=True)]
 
 
-def timer(user: User, *argv: object, mark: bytes | None = None, **options: object) -> Timer:
-    """To the command's end, or to the first line of its output that holds `mark`."""
+def timer(
+    user: User, *argv: object, mark: bytes | None = None, settles: bool = True, **options: object
+) -> Timer:
+    """To the command's end, or to the first line of its output that holds `mark`.
+
+    If it `settles`, whatever it left running has ended before the next is timed.
+    """
 
     def run() -> float:
         output = subprocess.PIPE if mark else subprocess.DEVNULL
@@ -53,7 +58,7 @@ def timer(user: User, *argv: object, mark: bytes | None = None, **options: objec
             process.wait()
             took = time.perf_counter() - start
         assert not process.returncode, f"{argv} failed"
-        until(lambda: not user.lab.processes())
+        until(lambda: not (settles and user.lab.processes()))
         return took
 
     return run

@@ -159,7 +159,7 @@ class Servers:
 
     def before_each_login(self, commands, *options):
         ssh = shlex.join([shutil.which("ssh"), "-F", f"{self.folder}/ssh_config", *options])
-        (self.folder / "bin/ssh").write_text(f'#!/bin/sh\n{commands}\nexec {ssh} "$@"\n')
+        (self.folder / "bin/ssh").write_text(f'#!/bin/bash\n{commands}\nexec {ssh} "$@"\n')
         (self.folder / "bin/ssh").chmod(0o755)
 
     def settings(self, top='host_timeout = "30s"', **tables):

@@ -17,7 +17,7 @@ class Reply(NamedTuple):
 
 def run(argv: Sequence[str], *, env: Mapping[str, str], limit: float, cwd: str = "/") -> Reply:
     """`argv[0]` is a path. Raises TimeoutError, having killed the program."""
-    from plumbum import ProcessTimedOut, local
+    from plumbum import local
 
     # Files, since a pipe stays open for as long as anything lives that the program started.
     with local.env(), tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
@@ -25,9 +25,13 @@ def run(argv: Sequence[str], *, env: Mapping[str, str], limit: float, cwd: str =
         local.env.update({"PATH": os.defpath, **env})  # plumbum's default is "."
         streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err}
         command = local[argv[0]][tuple(argv[1:])]
+        # plumbum's own timeout leaves a thread behind, which would take signals that we block.
+        process = command.popen(cwd=cwd, new_session=True, **streams)
         try:
-            code = command.run(retcode=None, timeout=limit, cwd=cwd, new_session=True, **streams)[0]
-        except ProcessTimedOut:
+            code = process.wait(limit)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
             raise TimeoutError from None
         out.seek(0)
         err.seek(0)
