@@ -245,7 +245,10 @@ def _links(among: tuple[Gpu, ...]) -> Links:
     if first and addresses.isdisjoint(first) and all(_are_peers(a, b) for a, b in pairs):
         labels = dict.fromkeys(pairs, f"NV{len(first)}")
     else:
-        ends = {usable[0]: first} | {gpu: _nvlink_ends(gpu.index) for gpu in usable[1:]}
+        # Nor need each link be asked about where the driver says that no two GPUs have one.
+        has_none = not first and all(_nvlink_status(a, b) for a, b in pairs)
+        ends = {usable[0]: first}
+        ends |= {gpu: [] if has_none else _nvlink_ends(gpu.index) for gpu in usable[1:]}
         labels = {(a, b): _label(a, b, ends, addresses) for a, b in pairs}
     one_way = {(a.index, b.index): label for (a, b), label in labels.items() if label}
     return one_way | {(b, a): label for (a, b), label in one_way.items()}
@@ -261,9 +264,14 @@ def _label(a: Gpu, b: Gpu, ends: Mapping[Gpu, list[str]], addresses: set[str]) -
     return _PCIE_LEVELS.get(level, "")
 
 
-def _are_peers(a: Gpu, b: Gpu) -> bool:
+def _nvlink_status(a: Gpu, b: Gpu) -> Any:
+    """0 if they can talk over NVLink, a reason's number if not, and None if it is not known."""
     over_nvlink = 2  # NVML_P2P_CAPS_INDEX_NVLINK
-    return bool(_ask(a.index, _nvml().nvmlDeviceGetP2PStatus, _handle(b.index), over_nvlink) == 0)
+    return _ask(a.index, _nvml().nvmlDeviceGetP2PStatus, _handle(b.index), over_nvlink)
+
+
+def _are_peers(a: Gpu, b: Gpu) -> bool:
+    return bool(_nvlink_status(a, b) == 0)
 
 
 def _nvlink_ends(index: int) -> list[str]:

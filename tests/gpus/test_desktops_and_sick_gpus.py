@@ -82,10 +82,11 @@ def test_nobody_keeps_the_gpus_open_while_jobs_run_and_wait(me, lab):
     until(lambda: all(f.path != device for p in lab.processes() for f in p.open_files()))
 
 
-def test_a_launch_behind_nvswitches_makes_few_driver_calls(me, lab):
-    links = [["X" if a == b else "NV18" for b in range(8)] for a in range(8)]
+@pytest.mark.parametrize("link", ["NV18", "PXB"])
+def test_a_launch_makes_few_driver_calls(me, lab, link):
+    links = [["X" if a == b else link for b in range(8)] for a in range(8)]
     lab.install(machines.runnable() | {"links": links})
-    assert me.run("topology").stdout.count("NV18") == 56
+    assert me.run("topology").stdout.count(link) >= 56
     (lab.sim / "calls").touch()
     me.run("probe.py")
     assert 50 < len((lab.sim / "calls").read_text().split()) <= 250

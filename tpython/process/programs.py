@@ -26,7 +26,7 @@ def run(argv: Sequence[str], *, env: Mapping[str, str], limit: float, cwd: str =
         streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err}
         command = local[argv[0]][tuple(argv[1:])]
         # plumbum's own timeout leaves a thread behind, which would take signals that we block.
-        process = command.popen(cwd=cwd, new_session=True, **streams)
+        process: Any = command.popen(cwd=cwd, new_session=True, **streams)
         try:
             code = process.wait(limit)
         except subprocess.TimeoutExpired:
