@@ -15,7 +15,7 @@ PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 
 
 def blocks(language):
-    pattern = rf"(?ms)^```{language}\n(.*?)^```"
+    pattern = rf"(?ms)^ *```{language}\n(.*?)^ *```"
     found = [(page, block) for page in PAGES for block in re.findall(pattern, page.read_text())]
     return [pytest.param(block, id=page.stem) for page, block in found]
 
@@ -37,6 +37,18 @@ def test_commands_run(examples, block):
     assert "Traceback" not in examples.spawn("bash", "-e", "-c", block).finish().stderr
 
 
+def test_the_walk_through_shows_true_output(examples):
+    def plain(output):
+        return re.sub(r"[\d.]+s\b", "TIME", output).split()
+
+    shown = "".join(block.values[0] for block in blocks("console"))
+    steps = re.findall(r"(?m)^\$ (.*)\n((?:[^$].*\n)*)", shown)
+    assert len(steps) == 5
+    for command, output in steps:
+        result = examples.spawn("bash", "-c", f"{command} 2>&1").finish(None)
+        assert plain(result.stdout) == plain(output)
+
+
 def test_the_slurm_pages_commands_print_what_they_would_submit(examples):
     examples.write("train.py")
     examples.write("lr.toml", "command = 'train.py'\n[grid]\nlr = [1, 2]")
@@ -51,7 +63,13 @@ def test_the_slurm_pages_commands_print_what_they_would_submit(examples):
 
 @pytest.mark.parametrize("block", blocks("toml"))
 def test_files_parse(me, block):
-    if "[grid]" in block:
+    if "hydra.run.dir" in block:
+        sweep = me.write("doc.toml", f"{block}[grid]\nx = [1]")
+        assert "x=1" in me.run("sweep", "--list", sweep).stdout
+    elif "[hosts." in block:
+        me.settings(block)
+        assert me.json("status", "--host", "local")["hosts"][0]["error"] is None
+    elif "command = " in block:
         assert me.run("sweep", "--list", me.write("doc.toml", block)).stdout.count("\n") == 4
     else:
         me.settings(block)
