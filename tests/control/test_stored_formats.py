@@ -1,4 +1,4 @@
-"""What version 1 stored still opens. Never regenerate these fixtures: add a folder for version 2.
+"""What version 1 stored still opens. Never regenerate these fixtures.
 
 They show a server at the moment of a crash: job 1 has succeeded, 2 and 3 are a sweep with one
 failure, 4 is held, 5 was running and has an output in its copy, 6 waits, and 7 has ended on SLURM.

@@ -60,13 +60,18 @@ def plain(words: object, style: str = "") -> Text:
     return Text("\n".join(map(printable, str(words).split("\n"))), style=style)
 
 
-def fit(columns: Sequence[Column], natural: Sequence[int], room: int) -> dict[int, int]:
-    """The width of each column that is shown, by its position."""
+def fit(
+    columns: Sequence[Column], natural: Sequence[int], room: int, empty: Sequence[int] = ()
+) -> dict[int, int]:
+    """The width of each column that is shown, by its position. The `empty` are left out first."""
     widths = {at: min(natural[at], c.least or _UNLIMITED) for at, c in enumerate(columns)}
 
     def left() -> int:
         return room - sum(widths.values()) - _GAP * (len(widths) - 1)
 
+    for at in empty:
+        if sum(natural[at] + _GAP for at in widths) - _GAP > room and len(widths) > 1:
+            del widths[at]
     for at in sorted(widths, key=lambda at: (columns[at].spare, at), reverse=True):
         if left() < 0 and columns[at].spare:
             del widths[at]
@@ -86,7 +91,8 @@ def table(columns: Sequence[Column], rows: Iterable[Sequence[object]]) -> Table:
         max(cell_len(line) for cell in column for line in cell.plain.split("\n"))
         for column in zip(*cells, strict=True)
     ]
-    widths = fit(columns, natural, console().width)
+    empty = [at for at in range(len(columns)) if not any(row[at].plain for row in cells[1:])]
+    widths = fit(columns, natural, console().width, empty if cells[1:] else ())
     grid = Table(box=None, pad_edge=False, padding=(0, _GAP // 2), header_style="bold")
     for at, width in widths.items():
         cut = columns[at].least and not columns[at].wraps

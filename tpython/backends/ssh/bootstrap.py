@@ -26,7 +26,8 @@ _SCRIPT = (
 ).replace("MARK", MARK.decode())
 _COMMAND = f"exec sh -c '{_SCRIPT}'"
 _INSTALL = (
-    "mkdir -p .tpython/src .local/bin && tar -xC .tpython/src && python3 -m venv .tpython/env && "
+    "rm -rf .tpython/src && mkdir -p .tpython/src .local/bin && tar -xC .tpython/src && "
+    "python3 -m venv .tpython/env && "
     ".tpython/env/bin/pip install .tpython/src && ln -sf ~/.tpython/env/bin/tpython* .local/bin"
 )
 GET_RSYNC = "sudo apt install rsync, or without root: conda install rsync"
