@@ -3,11 +3,13 @@
 import os
 import random
 import re
+import shutil
 import signal
 import subprocess
 import time
 
 import pytest
+from bed import needs
 from bed.lab import AWKWARD, BIN, probes, until
 from bed.servers import cut, logins_of
 from bed.terminal import Terminal
@@ -273,3 +275,23 @@ def test_any_goes_on_after_losing_a_race(me, servers):
     (folder / "go").touch()
     assert running.finish().stdout == "s2\n"
     assert "Trying the next server" in running.stderr
+
+
+def test_a_closed_terminal_leaves_a_prompt_to_attach_to(me, servers):
+    me.write("debug.py", "x = 41; breakpoint()\nraise SystemExit(3)")
+    Terminal(me).type("tpython --host s3 debug.py\n").expect("(Pdb) ").hang_up()
+    terminal = Terminal(me).type("tpython attach s3:1\n").expect("(Pdb) ")
+    assert terminal.type("p x + 1\n").expect("42").type("\x1c").exit_code() == 0
+    assert me.job("s3:1")["state"] == "running"
+    terminal.type("tpython attach s3:1\n").expect("(Pdb) ").type("c\n")
+    assert terminal.exit_code() == 3
+
+
+def test_the_login_shell_may_be_zsh_and_its_profile_applies(me, servers):
+    needs.programs("zsh")
+    server = servers["s1"]
+    accounts = server.folder / "passwd"
+    accounts.write_text(accounts.read_text().replace("/bin/bash", shutil.which("zsh")))
+    (server.home / ".zprofile").write_text("echo hello; export DATA=/data")
+    seen = me.probe("--host", "s1", "probe.py", *AWKWARD)
+    assert (seen["args"], seen["env"]["DATA"]) == (AWKWARD, "/data")

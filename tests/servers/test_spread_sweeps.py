@@ -1,6 +1,7 @@
 """One sweep on several servers."""
 
 import json
+import signal
 from collections import Counter
 
 import pytest
@@ -62,7 +63,7 @@ def test_kill_and_resume_cover_all_points(me, servers):
     assert me.run(*ALL).stdout == "lr\n"
     assert "10 still unfinished" in me.run(*ALL).stderr
     me.run("kill", "lr")
-    assert me.json("show", "lr")["sweep"]["counts"].keys() <= {"killed", "cancelled"}
+    assert me.json("show", "lr")["sweep"]["counts"] == {"killed": 10}
     for server in servers:
         assert server.claims() == []
         server.write("go")
@@ -100,3 +101,26 @@ def test_a_cut_while_waiting_leaves_the_sweep_running(me, servers):
         server.write("go")
     me.run("wait", "lr")
     assert ran(*servers) == Counter(range(10))
+
+
+def test_extra_arguments_run_where_the_point_left_its_outputs(me, servers):
+    me.run("sweep", "lr.toml", "--host", "s1,s2", "--wait")
+    before = [ran(server) for server in servers]
+    me.run(*ALL, "--wait", "--", "--evaluate")
+    assert [ran(server) for server in servers] == [points + points for points in before]
+
+
+def test_a_job_here_cannot_wait_for_points_elsewhere(me, servers):
+    me.run("sweep", "lr.toml", "--host", "local,s1", "--hold")
+    assert "points on s1" in me.refused("--after", "lr", "probe.py", code=2)
+    assert "s2:14" in me.refused("logs", "1", "--host", "s1", code=2)
+
+
+def test_ctrl_c_while_waiting_stops_the_points_on_every_server(me, servers):
+    for server in servers:
+        server.write("slow")
+    running = me.start(*ALL, "--wait").wait_for("submitted")
+    until(lambda: len(logins_of(running)) == 3)
+    running.signal(signal.SIGINT)
+    running.finish(-signal.SIGINT)
+    assert me.json("show", "lr")["sweep"]["counts"] == {"killed": 10}

@@ -140,6 +140,8 @@ def _take_flag(
             spelled, longer or (f"--{other}" for other in known), 0 if longer else 0.6
         )
         own = "The script's own flags go after its name. " if known is FLAGS else ""
+        if name == "host":
+            guess = "Write a job of another server as s2:14. "
         raise usage(f"unknown flag {spelled}.", f"{guess}{own}See --help.")
     if equals:
         values = [attached]

@@ -26,6 +26,7 @@ from tpython.process import signals, terminal
 ROOM = {"refusal": str, "gpus": int, "free": int, "waiting": int}
 _READY = {"id": int, "foreground": bool}
 Code = Callable[[], Parcel | None]
+Problems = dict[Host, str]
 
 
 def start(errand: Errand, old_code: Parcel | None = None) -> int:
@@ -80,7 +81,7 @@ def _not_started(error: TpythonError) -> TpythonError:
     return error
 
 
-def survey(errand: Errand, named: Sequence[Host]) -> tuple[dict[Host, Json], list[str]]:
+def survey(errand: Errand, named: Sequence[Host]) -> tuple[dict[Host, Json], Problems]:
     """The servers that could run it, the best first, and what is wrong with the others.
 
     One without GPUs, such as a laptop, counts only if all are like that.
@@ -95,15 +96,15 @@ def survey(errand: Errand, named: Sequence[Host]) -> tuple[dict[Host, Json], lis
         load = room["waiting"] if room["refusal"] else room["waiting"] - room["free"]
         return bool(room["refusal"]), load, -room["gpus"]
 
-    problems = [error.cause for error in errors.values()]
+    problems = {host: error.cause for host, error in errors.items()}
     if not rooms and all(error.code != CANNOT_START for error in errors.values()):
         raise next(iter(errors.values()))
     return {host: rooms[host] for host in sorted(rooms, key=rank)}, problems
 
 
-def _no_room(cause: str, rooms: dict[Host, Json], problems: list[str], fix: str) -> TpythonError:
+def _no_room(cause: str, rooms: dict[Host, Json], problems: Problems, fix: str) -> TpythonError:
     full = [f"{host.name}: {room['refusal']}." for host, room in rooms.items() if room["refusal"]]
-    return TpythonError("\n".join([cause, *full, *problems]), fix)
+    return TpythonError("\n".join([cause, *full, *problems.values()]), fix)
 
 
 def _choices(errand: Errand, named: Sequence[Host]) -> list[tuple[Host, Errand]]:
@@ -117,8 +118,9 @@ def _choices(errand: Errand, named: Sequence[Host]) -> list[tuple[Host, Errand]]
     if not choices:
         fix = "Add --wait or --queue." if rooms else "See `tpython doctor --host all`."
         raise _no_room("no server has room for the job now.", rooms, problems, fix)
-    for problem in () if request.quiet else problems:
-        text.say(problem)
+    for host, problem in problems.items():
+        if not (request.quiet or host.is_local):  # That a laptop has no GPU is no news.
+            text.say(problem)
     return choices
 
 

@@ -8,7 +8,7 @@ from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from tpython.backends.protocol import Receipt, submitter_for
-from tpython.base import paths
+from tpython.base import paths, text
 from tpython.base.errors import TpythonError, usage
 from tpython.jobs.submissions import Submission
 from tpython.launch import check_program, resolve
@@ -42,7 +42,16 @@ def _jobs(words: Sequence[str]) -> Iterable[Job]:
     if not words:
         return ()
     from tpython.control import actions, ids
+    from tpython.jobs import spread_records
 
+    for word in words:
+        spread = not (word == "last" or ids.is_id(word)) and spread_records.find(word)
+        if spread and (others := [name for name in spread.servers if name != "local"]):
+            raise usage(
+                f"the sweep {word} has points on {text.some(others)}, and a job can only wait "
+                "for jobs of its own server.",
+                f"Use: tpython wait {word} && tpython ...",
+            )
     return actions.current(ids.resolve(words))
 
 

@@ -84,7 +84,12 @@ def run(order: Order, host_word: str) -> Outcome:
         if todo and not rooms:
             raise TpythonError("no server can take the sweep.", "See `tpython doctor --host all`.")
         weights = weights_of(rooms, order.max_parallel) if rooms else {}
-        where |= zip(todo, (host.name for host in deal(len(todo), weights)), strict=True)
+        # With extra arguments, such as --evaluate, a point needs the outputs of its plain run.
+        plain, usable = spread.points.get("", {}) if kind else {}, {host.name for host in rooms}
+        staying = {name: plain[name] for name in todo if plain.get(name) in usable}
+        loose = [name for name in todo if name not in staying]
+        where |= staying
+        where |= zip(loose, (host.name for host in deal(len(loose), weights)), strict=True)
         if spread.servers:
             spread_records.write(spread)
         parts = {host: [n for n in names if where.get(n) == host.name] for host in answers}
