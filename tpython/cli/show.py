@@ -19,7 +19,7 @@ from tpython.config.flags import Options
 from tpython.control import actions, ids
 from tpython.jobs import failures, saved_code, submissions, usage
 from tpython.jobs.records import Job
-from tpython.workspace import hook_folder
+from tpython.workspace import in_place
 
 FLAGS = common.table_of(common.JSON)
 _TIMES = ("submitted", "started", "ended")
@@ -85,7 +85,7 @@ def details(job: Job) -> store.Json:
         saved_code.record_edits(submission, any_size=True)
     with suppress(OSError):
         if workspace and workspace.in_place and not job.finished:
-            hook_folder.export_code(workspace)
+            in_place.export_code(workspace)
 
     return as_json(job) | {
         "sweep": submission.sweep or None,

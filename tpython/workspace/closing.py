@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tpython.base import paths
 from tpython.model import Workspace
-from tpython.workspace import hook_folder
+from tpython.workspace import in_place
 
 REMOVED = ".tpython-removed"
 
@@ -24,7 +24,7 @@ class Report(NamedTuple):
 
 def read(folder: str) -> Workspace:
     """Raises FileNotFoundError or UnreadableError."""
-    if workspace := hook_folder.read(folder):
+    if workspace := in_place.read(folder):
         return workspace
     from tpython.workspace.copy_mode.manifest import read_manifest
 

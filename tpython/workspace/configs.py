@@ -3,13 +3,30 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Container, Sequence
 
 from tpython.workspace import kinds
-from tpython.workspace.in_job.commands import named_inputs
 
 ENDINGS = kinds.CONFIG | {"py"}
 _LARGEST = 16 << 20
+_OUTPUT_WORDS = r"o|out\w*|save\w*|results?|dest|dump|write|report|metrics|pred\w*|logs?|to"
+
+
+def named_inputs(args: Sequence[str], endings: Container[str]) -> dict[int, tuple[str, str]]:
+    """The arguments that name a file to read, by position: the text before the path, and the path.
+
+    Its flag tells an output from a config. Where that is silent, the file's name does.
+    """
+    found = {}
+    for at, arg in enumerate(args):
+        head, equals, path = arg.rpartition("=")
+        if "." in path and path.rpartition(".")[2].lower() in endings:
+            flag = (head or (args[at - 1] if at and args[at - 1].startswith("-") else "")).lower()
+            hint = flag if "conf" in flag or "cfg" in flag else f"{flag} {os.path.basename(path)}"
+            if not re.search(rf"(?<![a-z])({_OUTPUT_WORDS})(?![a-z])", hint.lower()):
+                found[at] = (head + equals, path)
+    return found
 
 
 def named(args: Sequence[str], cwd: str) -> dict[int, tuple[str, str]]:

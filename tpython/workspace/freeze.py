@@ -10,7 +10,7 @@ from tpython.base import paths, text
 from tpython.base.errors import TpythonError, from_os
 from tpython.config.settings import project_root
 from tpython.model import Settings, Workspace
-from tpython.workspace import archive, choose, closing, git, hook_folder, kinds, outside, snapshot
+from tpython.workspace import archive, choose, closing, git, in_place, kinds, outside, snapshot
 from tpython.workspace.choose import Choice
 from tpython.workspace.in_job import system
 from tpython.workspace.snapshot import Snapshot
@@ -110,7 +110,7 @@ def _fill(workspace: Workspace, source: Source, settings: Settings, use: Use) ->
     if source.sent:
         choices[root] = _beside_sent_code(choice, taken)
     since = 0 if source.saved else moment
-    return hook_folder.make(workspace, taken, choices, since, use.env, use.after)
+    return in_place.make(workspace, taken, choices, since, use.env, use.after)
 
 
 def rules_for(source: Source, settings: Settings, tracked: frozenset[str]) -> choose.Rules:

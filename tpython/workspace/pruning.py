@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from tpython.base import paths, store
-from tpython.workspace import archive, hook_folder, snapshot
+from tpython.workspace import archive, in_place, snapshot
 from tpython.workspace.snapshot import Entry
 
 _ROOM = 0.9  # Pruning reads every manifest, so it makes room for many launches.
@@ -22,7 +22,7 @@ def prune(cap_mib: int, needed: Callable[[], Collection[str]]) -> int:
             return 0
         sizes, kept = _sizes(), _Kept()
         try:
-            in_use = [f"{snapshot.folder()}/{name}" for name in hook_folder.snapshots_in_use()]
+            in_use = [f"{snapshot.folder()}/{name}" for name in in_place.snapshots_in_use()]
             for path in (*needed(), *in_use):
                 kept.add(path, float("inf"))
             for path in sorted(sizes, key=os.path.getmtime, reverse=True):

@@ -29,7 +29,7 @@ from tpython.jobs import changes, lifecycle, notify, records, recovery, submissi
 from tpython.jobs.records import Job
 from tpython.model import Settings
 from tpython.process import tree
-from tpython.workspace import hook_folder
+from tpython.workspace import in_place
 
 _LOOK_EVERY = 3.0
 _SETTLED_AFTER = 0.05  # A wait that is shorter than this is not worth publishing.
@@ -50,7 +50,7 @@ def serve() -> None:
     import_module("tpython.command.metadata")
     for module in ("backends.local.backend", "backends.local.health_watch", "process.attach"):
         import_module(f"tpython.{module}")
-    hook_folder.hook_sources()
+    in_place.hook_sources()
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     with suppress(OSError):
         os.sched_setaffinity(0, range(8192))

@@ -16,11 +16,11 @@ from contextlib import suppress
 
 from tpython.backends.ssh import parcel
 from tpython.backends.ssh.relay import Caller
+from tpython.base import files as disk
 from tpython.base import locks, paths, store, text
 from tpython.model import Workspace
 from tpython.process import signals
 from tpython.workspace import snapshot
-from tpython.workspace.in_job import system
 from tpython.workspace.snapshot import Snapshot
 
 
@@ -45,7 +45,7 @@ def receive(caller: Caller, root: str, cwd: str, *, fills_gaps: bool) -> Workspa
         for name in keys.keys() - kept.keys():
             content, runs = files[keys[name]]
             staged[name] = f"{scratch}/{len(staged)}"
-            system.write_file(staged[name], content, mode=0o777 if runs else 0o666)
+            disk.write(staged[name], content, mode=0o777 if runs else 0o666)
         taken = snapshot.assemble(last, kept, {}, staged)
         with locks.holding(f"{_path(root)}.lock"), signals.uninterrupted():
             placed = _read(root)["placed"]
@@ -93,10 +93,10 @@ def _fill_gaps(taken: Snapshot, digests: Mapping[str, str], placed: store.Json) 
     """`placed` has the digest and the stamp of each file that only tpython has written."""
     for name in sorted(placed.keys() - digests.keys()):
         path = f"{taken.root}/{name}"
-        if placed.pop(name)[1:] == _stamp(system.look(path, follow=False)):
-            system.attempt(os.unlink, path)
+        if placed.pop(name)[1:] == _stamp(disk.look(path, follow=False)):
+            disk.attempt(os.unlink, path)
     for name in taken.under_root():
-        now = system.look(path := f"{taken.root}/{name}", follow=False)
+        now = disk.look(path := f"{taken.root}/{name}", follow=False)
         digest, *stamp = placed.get(name, [""])
         if now and stamp != _stamp(now):
             placed.pop(name, None)
@@ -104,14 +104,14 @@ def _fill_gaps(taken: Snapshot, digests: Mapping[str, str], placed: store.Json) 
             # A folder of that name, or one that is not ours to write in, stays as it is.
             with suppress(PermissionError, FileExistsError, NotADirectoryError, FileNotFoundError):
                 _place(taken.copy_of(name), path, now)
-                placed[name] = [digests[name], *_stamp(system.look(path))]
+                placed[name] = [digests[name], *_stamp(disk.look(path))]
 
 
 def _place(copy: str, path: str, ours: os.stat_result | None) -> None:
-    content, mode = system.read_file(copy), os.stat(copy).st_mode & 0o777
+    content, mode = disk.read(copy), os.stat(copy).st_mode & 0o777
     if not ours:
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        system.write_file(path, content, os.O_EXCL, mode)
+        disk.write(path, content, os.O_EXCL, mode)
         return
     store.write_bytes(path, content, mode=mode)
     if int(os.stat(path).st_mtime) <= int(ours.st_mtime):  # Python's bytecode goes by the second.

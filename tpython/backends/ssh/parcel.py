@@ -16,7 +16,7 @@ from tpython.base.errors import usage
 from tpython.launch import check_program
 from tpython.model import Context, Request
 from tpython.workspace import choose, configs, freeze, git, kinds, outside
-from tpython.workspace.in_job.commands import named_inputs
+from tpython.workspace.configs import named_inputs
 
 _MOST_BYTES = 1 << 30
 _DATA_FOLDERS = frozenset(("data", "dataset", "datasets"))

@@ -7,7 +7,7 @@ import os
 from tpython.model import Workspace
 from tpython.workspace.copy_mode import links
 from tpython.workspace.copy_mode.manifest import Manifest, stamps, write_manifest
-from tpython.workspace.hook_folder import hook_sources
+from tpython.workspace.in_place import hook_sources
 from tpython.workspace.snapshot import Snapshot
 
 

@@ -1,0 +1,41 @@
+"""Small file operations, without pathlib, which is slow to import."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+
+
+def look(path: str, *, follow: bool = True) -> os.stat_result | None:
+    """`os.stat`, or None if that fails."""
+    try:
+        return os.stat(path, follow_symlinks=follow)
+    except OSError:
+        return None
+
+
+def read(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.readall()
+
+
+def read_if_there(path: str) -> bytes:
+    try:
+        return read(path)
+    except OSError:
+        return b""
+
+
+def write(path: str, data: bytes = b"", how: int = os.O_TRUNC, mode: int = 0o600) -> None:
+    """Write a file in place. `how` is O_TRUNC, O_APPEND or O_EXCL."""
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | how, mode), "wb") as file:
+        file.write(data)
+
+
+def attempt(action: Callable[..., object], *args: object) -> bool:
+    """Call `action`, and return False if it raises OSError."""
+    try:
+        action(*args)
+    except OSError:
+        return False
+    return True
