@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, TypeVar
 
+from tpython.base import typed_json
 from tpython.base.errors import TpythonError
 
 VERSION = 1  # Of each format that names no other.
@@ -87,20 +88,19 @@ def understanding(path: str) -> Iterator[None]:
         raise damaged(path) from None
 
 
+def load(kind: type[_Value], path: str, newest: int = VERSION) -> _Value:
+    """Read a file that holds one value. Raises FileNotFoundError or UnreadableError."""
+    data = read(path, newest)
+    with understanding(path):
+        return typed_json.decode(kind, data)
+
+
 def pack(value: NamedTuple) -> Json:
-    """A value's fields, less those at their default. So a stored default may never change."""
-    defaults = value._field_defaults
-    return {
-        name: pack(field) if hasattr(field, "_asdict") else field
-        for name, field in zip(value._fields, value, strict=True)
-        if name not in defaults or field != defaults[name]
-    }
+    return dict(typed_json.encode(value))
 
 
-def unpack(kind: type[_Value], data: Json, **parts: object) -> _Value:
-    """The reverse of `pack`. Fields that a later release added are passed over."""
-    fields = {name: frozen(data[name]) for name in data if name in kind._fields}
-    return kind(**fields | parts)  # type: ignore[call-overload, no-any-return]
+def unpack(kind: type[_Value], data: Json, **parts: Any) -> _Value:
+    return typed_json.decode(kind, data)._replace(**parts)
 
 
 def frozen(value: object) -> object:

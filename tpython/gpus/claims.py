@@ -13,9 +13,9 @@ import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
-from tpython.base import paths, store
+from tpython.base import paths, store, typed_json
 from tpython.base.text import printable
 
 # Added to the uid of our namesake in another container, who is another person. Both are often root.
@@ -31,15 +31,26 @@ def own_container() -> str:
     return f"{zlib.crc32(os.fsencode(paths.hostname() + processes)):08x}"
 
 
+def _sane(number: float) -> float:
+    if not 0 <= number < 1e12:
+        raise ValueError("out of range")
+    return number
+
+
+_Count = Annotated[int, _sane]
+_PastTime = Annotated[float, lambda seconds: min(_sane(seconds), time.time())]
+_Label = Annotated[str, lambda text: printable(text[:200])]
+
+
 class Booking(NamedTuple):
     """How much of a GPU a job needs. The default is all of it."""
 
-    memory: int = 0  # MiB.
-    per_gpu: int = 0
+    memory: _Count = 0  # MiB.
+    per_gpu: _Count = 0
     auto: bool = False
-    load: int = 0
+    load: _Count = 0
     measured: bool = True  # Otherwise `memory` and `load` are guesses, or 0 for no idea.
-    worst: int = 0  # With a guess: the most that a job like it has needed.
+    worst: _Count = 0  # With a guess: the most that a job like it has needed.
 
     @property
     def packs(self) -> bool:
@@ -48,12 +59,12 @@ class Booking(NamedTuple):
 
 class Claim(NamedTuple):
     gpus: tuple[int, ...]
-    job: int = 0
-    name: str = ""
-    since: float = 0
+    job: _Count = 0
+    name: _Label = ""
+    since: _PastTime = 0
     booking: Booking = Booking()
     cpus: tuple[int, ...] = ()
-    container: str = ""
+    container: _Label = ""
     # These come from the file's name and owner, and from a file beside it.
     tag: str = ""
     uid: int = -1
@@ -64,22 +75,30 @@ class Waiter(NamedTuple):
     """Wants `count` of `gpus`. `turn` is when it became its user's next job, or 0 if it is not."""
 
     gpus: tuple[int, ...]
-    count: int = 1  # type: ignore[assignment]  # Hides tuple.count.
-    job: int = 0
-    name: str = ""
-    since: float = 0
-    turn: float = 0
-    reason: str = ""
-    container: str = ""
+    count: _Count = 1  # type: ignore[assignment]  # Hides tuple.count.
+    job: _Count = 0
+    name: _Label = ""
+    since: _PastTime = 0
+    turn: _PastTime = 0
+    reason: _Label = ""
+    container: _Label = ""
     tag: str = ""
     uid: int = -1
+
+
+class _Idle(NamedTuple):
+    since: _PastTime = 0
 
 
 Notice = TypeVar("Notice", Claim, Waiter)
 
 
 def encode(notice: Claim | Waiter | Booking, uuids: Sequence[str] = ()) -> bytes:
-    data = {name: value for name, value in store.pack(notice).items() if name not in ("tag", "uid")}
+    data = {
+        name: value
+        for name, value in typed_json.encode(notice).items()
+        if name not in ("tag", "uid")
+    }
     if not isinstance(notice, Booking):
         data["gpus"] = [uuids[index] for index in notice.gpus]
         data["container"] = own_container()
@@ -91,24 +110,16 @@ def decode(kind: type[Notice], content: bytes, index_of: Mapping[str, int]) -> N
     names = data.get("gpus")
     if not isinstance(names, list):
         return None
-    gpus = tuple(dict.fromkeys(index_of[n] for n in names if isinstance(n, str) and n in index_of))
-    fields = _checked(kind._field_defaults, data)
-    for stamp in {"since", "turn"}.intersection(fields):
-        fields[stamp] = min(fields[stamp], time.time())
-    if kind is Claim:
-        # A later version's way of sharing may be one that we would misjudge.
-        known = data.get("version") == store.VERSION and isinstance(data.get("booking"), dict)
-        fields["booking"] = Booking(
-            **_checked(Booking._field_defaults, data["booking"]) if known else {}
-        )
-        cpus = data.get("cpus")
-        fields["cpus"] = tuple(c for c in cpus if type(c) is int) if isinstance(cpus, list) else ()
-    return kind(gpus, **fields) if gpus or fields.get("cpus") else None
+    gpus = dict.fromkeys(index_of[n] for n in names if isinstance(n, str) and n in index_of)
+    if data.get("version") != store.VERSION:
+        data.pop("booking", None)  # We might misjudge a later version's way of sharing.
+    notice = typed_json.decode(kind, data | {"gpus": list(gpus)}, forgiving=True)
+    return notice if gpus or (isinstance(notice, Claim) and notice.cpus) else None
 
 
 def decode_booking(content: bytes) -> Booking | None:
     data = _load(content)
-    return Booking(**_checked(Booking._field_defaults, data)) if data else None
+    return typed_json.decode(Booking, data, forgiving=True) if data else None
 
 
 def _load(content: bytes) -> dict[str, Any]:
@@ -119,24 +130,10 @@ def _load(content: bytes) -> dict[str, Any]:
     return data if isinstance(data, dict) else {}
 
 
-def _checked(defaults: Mapping[str, object], data: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields that are text, a truth value or a sane number where one is expected."""
-    fields: dict[str, Any] = {}
-    for name, default in defaults.items():
-        value = data.get(name)
-        if isinstance(default, str) and isinstance(value, str):
-            fields[name] = printable(value[:200])
-        elif isinstance(default, bool):
-            fields[name] = value if isinstance(value, bool) else default
-        elif type(default) is int and isinstance(value, (int, float)) and 0 <= value < 1e12:
-            fields[name] = value if name in ("since", "turn") else int(value)
-    return fields
-
-
 def signed(notice: Notice, tag: str, uid: int) -> Notice:
     """The notice with what its file's name and owner say."""
     namesake = uid == os.getuid() and notice.container not in ("", own_container())
-    return notice._replace(tag=tag, uid=uid + ELSEWHERE * namesake)
+    return notice._replace(tag=tag, uid=uid + ELSEWHERE if namesake else uid)
 
 
 def encode_idle(since: float) -> bytes:
@@ -144,4 +141,4 @@ def encode_idle(since: float) -> bytes:
 
 
 def decode_idle(content: bytes) -> float:
-    return float(min(time.time(), _checked({"since": 0}, _load(content)).get("since", 0)))
+    return typed_json.decode(_Idle, _load(content), forgiving=True).since

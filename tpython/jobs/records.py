@@ -133,14 +133,7 @@ def write(job: Job, *, durable: bool = False) -> None:
 
 def read(job_id: int) -> Job:
     """Raises FileNotFoundError or UnreadableError."""
-    path = f"{paths.job(job_id)}/job.json"
-    data = store.read(path)
-    with store.understanding(path):
-        parts = {
-            "request": store.unpack(Request, data["request"]),
-            "program": store.unpack(Program, data["program"]),
-        }
-        return store.unpack(Job, data, **parts)
+    return store.load(Job, f"{paths.job(job_id)}/job.json")
 
 
 def _numbers(folder: str) -> list[int]:

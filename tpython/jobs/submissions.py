@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tpython.base import environment, locks, paths, store
 from tpython.jobs.records import Job
-from tpython.model import Context, JobSpec, Settings, Workspace
+from tpython.model import Context, JobSpec, Workspace
 
 # Bytes of the lock file. Jobs hold them shared; emptying and removing the workspace need them
 # whole.
@@ -46,6 +46,11 @@ class Submission(NamedTuple):
         )
 
 
+class _Secrets(NamedTuple):
+    env: dict[str, str]
+    notify: tuple[str, ...] = ()
+
+
 def write(submission: Submission, *, durable: bool, held: bool = False) -> None:
     folder, context = paths.private(submission.folder), submission.context
     plain, secret = environment.split_secrets(context.env)
@@ -65,23 +70,15 @@ def read(token: str) -> Submission:
     """With its secrets, while it still has them. Raises UnreadableError."""
     path = f"{paths.submission(token)}/submission.json"
     try:
-        data = store.read(path, _VERSION_IN_PLACE)
+        stored = store.load(Submission, path, _VERSION_IN_PLACE)
     except FileNotFoundError:
         raise store.damaged(path) from None
-    secrets: store.Json = {}
-    with suppress(FileNotFoundError):
-        secrets = store.read(f"{paths.submission(token)}/secrets.json")
-    with store.understanding(path):
-        stored = data["context"]
-        context = store.unpack(
-            Context,
-            stored,
-            settings=store.unpack(Settings, stored["settings"]),
-            env=stored["env"] | secrets.get("env", {}),
-            notify=tuple(secrets.get("notify", ())),
-        )
-        workspace = store.unpack(Workspace, data["workspace"]) if "workspace" in data else None
-        return store.unpack(Submission, data, context=context, workspace=workspace)
+    try:
+        secrets = store.load(_Secrets, f"{paths.submission(token)}/secrets.json")
+    except FileNotFoundError:
+        return stored
+    env = stored.context.env | secrets.env
+    return stored._replace(context=stored.context._replace(env=env, notify=secrets.notify))
 
 
 def amend(token: str, **fields: object) -> None:

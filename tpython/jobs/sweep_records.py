@@ -42,15 +42,9 @@ def _path(name: str, root: str) -> str:
     return f"{_folder()}/{digest(root, name)}.json"
 
 
-def _read(path: str) -> SweepRecord:
-    data = store.read(path)
-    with store.understanding(path):
-        return store.unpack(SweepRecord, data)
-
-
 def read(name: str, root: str) -> SweepRecord:
     try:
-        return _read(_path(name, root))
+        return store.load(SweepRecord, _path(name, root))
     except FileNotFoundError:
         return SweepRecord(name, root, {}, {})
 
@@ -71,14 +65,14 @@ def every() -> list[SweepRecord]:
     for name in sorted(paths.names_in(_folder())):
         if name.endswith(".json"):
             with suppress(store.UnreadableError):
-                found.append(_read(f"{_folder()}/{name}"))
+                found.append(store.load(SweepRecord, f"{_folder()}/{name}"))
     return found
 
 
 def find(name: str) -> SweepRecord | None:
     """This project's sweep of that name, or else the only one."""
     with suppress(FileNotFoundError):
-        return _read(_path(name, project_root(os.getcwd())))
+        return store.load(SweepRecord, _path(name, project_root(os.getcwd())))
     found = [record for record in every() if record.name == name]
     if len(found) > 1:
         where = ", ".join(record.root for record in found)
