@@ -28,12 +28,12 @@ class Dependencies:
         self.failed: set[int] = set()
         self.asked_at: dict[int, float] = {}
 
-    def check(self, after: Sequence[int], however: Collection[int] = ()) -> Standing:
-        """The jobs of `after` that are in `however` need only have ended."""
+    def check(self, after: Sequence[int], after_any: Collection[int] = ()) -> Standing:
+        """The jobs of `after` that are in `after_any` need only have ended."""
         for job_id in after:
             if job_id not in self.submission_of and any(standing := self._look_at(job_id)):
                 return standing
-            if job_id in self.failed and job_id not in however:
+            if job_id in self.failed and job_id not in after_any:
                 return Standing(never=f"job {job_id} did not succeed")
         for token, job_id in {self.submission_of[job_id]: job_id for job_id in after}.items():
             with suppress(FileNotFoundError, store.UnreadableError):

@@ -34,7 +34,7 @@ class Run(NamedTuple):
 
 
 def run_of(job: Job, *, with_code: bool = True) -> Run:
-    submission = submissions.read(job.submission)
+    submission = submissions.of(job)
     run = Run(_arguments(job, submission), _variables(submission), {})
     if not with_code:
         return run

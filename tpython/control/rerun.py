@@ -38,7 +38,7 @@ _ONCE = (
 
 def flags_of(job: Job, extra: Sequence[str]) -> Options:
     """Every field is given, so that today's settings cannot change what the job was."""
-    request, cwd = job.request, submissions.read(job.submission).context.cwd
+    request, cwd = job.request, submissions.of(job).context.cwd
     before = request._asdict() | {name: Request._field_defaults[name] for name in _ONCE}
     del before["notify"]
     if job.point:  # Other users see the name, and a point's holds its values.
@@ -59,7 +59,7 @@ def code_of(job: Job) -> Parcel:
     from tpython.backends.ssh import parcel
     from tpython.workspace import snapshot
 
-    submission = submissions.read(job.submission)
+    submission = submissions.of(job)
     if not submission.workspace:
         return parcel.Parcel("", {})
     saved = saved_code.to_restore(submission, f"job {job.id}")
@@ -73,7 +73,7 @@ def code_of(job: Job) -> Parcel:
 
 
 def spec_from(job: Job, typed: Options, extra: Sequence[str]) -> JobSpec:
-    submission, request = submissions.read(job.submission), job.request
+    submission, request = submissions.of(job), job.request
     before = flags_of(job, extra)
     if any(name in typed for name in flags.GPU_CHOICES) and "gpus" not in typed:
         before["gpus_at"] = None

@@ -23,7 +23,7 @@ class SweepOptions(NamedTuple):
     size: int = 1
     max_parallel: int = 0
     completed_flag: str = ""
-    on_commit: Callable[[Submission], object] = bool
+    on_commit: Callable[[Submission], object] | None = None
 
 
 def spec_of(request: Request, context: Context, saved: Workspace | None = None) -> JobSpec:
@@ -34,8 +34,8 @@ def spec_of(request: Request, context: Context, saved: Workspace | None = None) 
     if request.reservation:
         request = request._replace(reservation=str(_reservation(request.reservation)))
     after = [job.id for job in _jobs(request.after)]
-    however = tuple(job.id for job in _jobs(request.after_any) if job.id not in after)
-    return JobSpec(request, Program(), context, (*after, *however), saved, after_any=however)
+    after_any = tuple(job.id for job in _jobs(request.after_any) if job.id not in after)
+    return JobSpec(request, Program(), context, (*after, *after_any), saved, after_any=after_any)
 
 
 def _jobs(words: Sequence[str]) -> Iterable[Job]:
@@ -82,11 +82,11 @@ def submit(specs: Iterable[JobSpec], sweep: SweepOptions | None = None) -> Recei
     sweep, rest = sweep or SweepOptions(), iter(specs)
     first = next(rest)
     submitter, ids = submitter_for(first.request), cache(lambda: records.new_ids(sweep.size))
-    programs: dict[Request, Program] = {}
+    programs: dict[tuple[Request, str], Program] = {}
 
     def admitted(spec: JobSpec) -> JobSpec:
-        if (shape := spec.request.shape) not in programs:
-            if submitter_for(shape).host != submitter.host:
+        if (key := (spec.request.shape, spec.context.cwd)) not in programs:
+            if submitter_for(spec.request).host != submitter.host:
                 raise usage(
                     "some points have --slurm and others do not.", "Give it to the whole sweep."
                 )
@@ -94,10 +94,10 @@ def submit(specs: Iterable[JobSpec], sweep: SweepOptions | None = None) -> Recei
             gpus, count = submitter.admit(spec, lambda: ids()[0])
             spec = spec._replace(program=program())
             # A sweep's points are asked for their metadata later, one by one.
-            programs[shape] = (
+            programs[key] = (
                 spec if sweep.name else probes.with_metadata(spec, gpus, count)
             ).program
-        return spec._replace(program=programs[shape])
+        return spec._replace(program=programs[key])
 
     try:
         first = admitted(first)

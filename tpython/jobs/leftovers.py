@@ -32,29 +32,31 @@ def after_job(job: Job, submission: Submission, say: Say) -> None:
 
 def workspace_of(job: Job, submission: Submission) -> Workspace | None:
     """The submission's, or the job's own if it is a point that resumed saved code."""
-    own = submission.workspace and f"{submission.workspace.folder}-{job.id}"
+    shared = submission.workspace
+    own = shared and f"{os.path.dirname(shared.folder)}/{submission.token}-{job.id}"
     return closing.read(own) if own and os.path.isdir(own) else submission.workspace
 
 
 def bring_outputs_back(submission: Submission, say: Say, job_id: int) -> bool:
-    """Empty the submission's copy, if it has one. False if a job is running in it."""
-    workspace = submission.workspace
-    if not workspace or workspace.in_place or not os.path.isdir(workspace.folder):
+    """Empty the submission's copies, if it has any. False if a job is running in one."""
+    folders = (space.folder for space in submission.all_workspaces if not space.in_place)
+    if not (copies := list(filter(os.path.isdir, folders))):
         return True
     from tpython.workspace.copy_mode import outputs
 
     if submission.host == paths.CLUSTER and "r" in submissions.tally(submission.token):
         return False  # Locks do not always reach from one node to another.
     with submissions.alone_with(submission.token, submissions.RUNNING) as alone:
-        for note in outputs.bring_back(workspace.folder, str(job_id)).notes if alone else ():
-            say(note)
+        for folder in copies if alone else ():
+            for note in outputs.bring_back(folder, str(job_id)).notes:
+                say(note)
     return alone
 
 
 def close(submission: Submission, say: Say) -> list[str]:
     """Empty and remove the workspaces of a submission that is over. Returns what came back."""
     moved: list[str] = []
-    keep = bool(submission.workspace and submission.workspace.keep)
+    keep = any(workspace.keep for workspace in submission.all_workspaces)
     with submissions.alone_with(submission.token, submissions.IN_USE) as alone:
         for folder in workspaces_of(submission):
             report = closing.close(folder, str(submission.first_id), keep or not alone, say)
@@ -64,18 +66,19 @@ def close(submission: Submission, say: Say) -> list[str]:
 
 def workspaces_of(submission: Submission) -> list[str]:
     """The folders of its own, and of those of the points that resumed saved code."""
-    if not submission.workspace:
-        return []
-    parent, name = os.path.split(submission.workspace.folder)
-    beside = paths.names_in(parent) if submission.sweep else []
-    own = (other for other in beside if other.startswith(f"{name}-") and "." not in other)
-    return [f"{parent}/{other}" for other in (name, *own)]
+    folders = [workspace.folder for workspace in submission.all_workspaces]
+    for parent in set(map(os.path.dirname, folders)) if submission.sweep else ():
+        names = (name for name in paths.names_in(parent) if name.startswith(submission.token))
+        folders += [f"{parent}/{name}" for name in names if "." not in name]
+    return list(dict.fromkeys(folders))
 
 
 def kept_code_of(submission: Submission) -> list[str]:
     """The folders that --remove_temp_dir 0 has left of jobs that ran in their project."""
-    if not (submission.workspace and submission.workspace.kept_code):
-        return []
-    parent = os.path.dirname(submission.workspace.kept_code)
-    names = (name for name in paths.names_in(parent) if name.startswith(submission.token))
-    return [f"{parent}/{name}" for name in names if name.endswith(".code")]
+    kept = filter(None, (workspace.kept_code for workspace in submission.all_workspaces))
+    return [
+        f"{parent}/{name}"
+        for parent in set(map(os.path.dirname, kept))
+        for name in paths.names_in(parent)
+        if name.startswith(submission.token) and name.endswith(".code")
+    ]

@@ -9,10 +9,10 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from tpython.base import locks, paths, text
+from tpython.base import locks, paths, store, text
 from tpython.jobs import changes, leftovers, records, submissions
 from tpython.jobs.records import UNFINISHED, Job
 from tpython.jobs.submissions import Submission
@@ -29,7 +29,10 @@ class OwnedJob:
 
     def __init__(self, job: Job, submission: Submission | None = None) -> None:
         """The caller holds the job's lock."""
-        self.job, self.submission = job, submission or submissions.read_if_whole(job.submission)
+        self.job, self.submission = job, submission
+        if not submission:
+            with suppress(store.UnreadableError):
+                self.submission = submissions.of(job)
         self.say: Callable[[str], None] = lambda words: text.to_log(self.job.log, words)
         self.say_outcome = self.say
 

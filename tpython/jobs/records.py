@@ -44,6 +44,9 @@ class Job(NamedTuple):
     after: tuple[int, ...] = ()
     after_any: tuple[int, ...] = ()  # Those of `after` that need not succeed.
     point: str = ""
+    # Which of its submission's contexts and workspaces are its own.
+    context: int = 0
+    workspace: int = 0
     values: tuple[tuple[str, str], ...] = ()
     cause: str = ""
     usage: tuple[Any, ...] = ()  # The fields of a Usage.

@@ -61,12 +61,17 @@ def differences(saved: dict[str, bytes], root: str) -> dict[str, tuple[bytes, by
 def changed_since(submission: Submission) -> list[str]:
     """The code and configs that differ today. JSON is left out: a sweep's results would count."""
     endings = (kinds.CODE | kinds.CONFIG) - {"json"}
-    with suppress(FileNotFoundError):
-        changed = differences(
-            read(submission), submission.workspace.root if submission.workspace else ""
-        )
-        return [name for name in changed if kinds.suffix(name) in endings]
-    return []
+    changed: list[str] = []
+    for own in submission.with_each_workspace():
+        with suppress(FileNotFoundError):
+            changed += differences(read(own), own.workspace.root if own.workspace else "")
+    return [name for name in dict.fromkeys(changed) if kinds.suffix(name) in endings]
+
+
+def edits_path(submission: Submission) -> str:
+    """The file for its workspace's diff against the commit."""
+    name = os.path.basename(submission.workspace.folder) if submission.workspace else ""
+    return f"{submission.folder}/edits{name.removeprefix(submission.token)}.diff"
 
 
 def lacks_edits(submission: Submission) -> bool:
@@ -75,7 +80,7 @@ def lacks_edits(submission: Submission) -> bool:
     edited = workspace and workspace.snapshot and workspace.commit and workspace.dirty
     if not (workspace and edited and os.path.lexists(f"{workspace.root}/.git")):
         return False  # Code that was sent may have come from a repository that is not here.
-    return not os.path.exists(f"{submission.folder}/edits.diff")
+    return not os.path.exists(edits_path(submission))
 
 
 def record_edits(submission: Submission, *, any_size: bool = False) -> None:
@@ -87,7 +92,7 @@ def record_edits(submission: Submission, *, any_size: bool = False) -> None:
             taken = snapshot.read(submission.workspace.snapshot)
             patch = provenance.edits(submission.workspace, taken)
         if any_size or len(patch) <= _SHORT_DIFF:
-            store.write_bytes(f"{submission.folder}/edits.diff", patch)
+            store.write_bytes(edits_path(submission), patch)
 
 
 def prune(cap_mib: int, spare: Submission | None = None) -> int:
@@ -99,11 +104,11 @@ def prune(cap_mib: int, spare: Submission | None = None) -> int:
 
 def _needed(spare: Submission | None) -> set[str]:
     """The saved code of unfinished jobs."""
-    covered, needed = range(0), {path_of(spare) if spare else ""}
+    covered, needed = range(0), set(map(path_of, spare.with_each_workspace() if spare else ()))
     for job_id in records.all_active():
         with suppress(FileNotFoundError, store.UnreadableError):
             if job_id not in covered:
                 submission = submissions.read(records.read(job_id).submission)
-                needed.add(path_of(submission))
+                needed.update(map(path_of, submission.with_each_workspace()))
                 covered = submission.ids
     return needed - {""}

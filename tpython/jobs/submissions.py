@@ -21,6 +21,8 @@ _VERSION_IN_PLACE = 2
 
 
 class Submission(NamedTuple):
+    """`context` and `workspace` are the first job's. For any other job's, see `of`."""
+
     token: str
     context: Context
     host: str = ""
@@ -31,6 +33,8 @@ class Submission(NamedTuple):
     max_parallel: int = 0
     completed_flag: str = ""
     secret_names: tuple[str, ...] = ()
+    contexts: int = 1  # How many different ones its jobs have.
+    workspaces: tuple[Workspace | None, ...] = ()  # Only if its jobs do not all share one.
 
     @property
     def folder(self) -> str:
@@ -39,6 +43,13 @@ class Submission(NamedTuple):
     @property
     def ids(self) -> range:
         return range(self.first_id, self.first_id + self.size)
+
+    @property
+    def all_workspaces(self) -> list[Workspace]:
+        return list(filter(None, self.workspaces or [self.workspace]))
+
+    def with_each_workspace(self) -> list[Submission]:
+        return [self._replace(workspace=workspace) for workspace in self.all_workspaces]
 
     def spec_of(self, job: Job) -> JobSpec:
         return JobSpec(
@@ -51,19 +62,42 @@ class _Secrets(NamedTuple):
     notify: tuple[str, ...] = ()
 
 
-def write(submission: Submission, *, durable: bool, held: bool = False) -> None:
-    folder, context = paths.private(submission.folder), submission.context
+class _StoredContext(NamedTuple):
+    context: Context
+    secret_names: tuple[str, ...] = ()
+
+
+def _put_secrets_aside(context: Context, path: str, *, durable: bool) -> _StoredContext:
     plain, secret = environment.split_secrets(context.env)
-    store.write(
-        f"{folder}/secrets.json", {"env": secret, "notify": context.notify}, durable=durable
-    )
+    store.write(path, {"env": secret, "notify": context.notify}, durable=durable)
+    return _StoredContext(context._replace(env=plain, notify=(), policy=None), tuple(secret))
+
+
+def _with_secrets(context: Context, path: str) -> Context:
+    try:
+        secrets = store.load(_Secrets, path)
+    except FileNotFoundError:
+        return context
+    return context._replace(env=context.env | secrets.env, notify=secrets.notify)
+
+
+def write(submission: Submission, *, durable: bool, held: bool = False) -> None:
+    folder = paths.private(submission.folder)
+    plain, names = _put_secrets_aside(submission.context, f"{folder}/secrets.json", durable=durable)
     store.write_bytes(f"{folder}/tally", (b"h" if held else b".") * submission.size)
-    stored = submission._replace(
-        context=context._replace(env=plain, notify=(), policy=None), secret_names=tuple(secret)
-    )
-    in_place = submission.workspace and submission.workspace.in_place
+    stored = submission._replace(context=plain, secret_names=names)
+    in_place = any(workspace.in_place for workspace in submission.all_workspaces)
     version = _VERSION_IN_PLACE if in_place else store.VERSION
     store.write(f"{folder}/submission.json", store.pack(stored), durable=durable, version=version)
+
+
+def write_context(token: str, number: int, context: Context, *, durable: bool) -> None:
+    """Store a context that is not the first job's."""
+    secrets, contexts = (
+        paths.private(f"{paths.submission(token)}/{name}") for name in ("secrets", "contexts")
+    )
+    stored = _put_secrets_aside(context, f"{secrets}/{number}.json", durable=durable)
+    store.write(f"{contexts}/{number}.json", store.pack(stored), durable=durable)
 
 
 def read(token: str) -> Submission:
@@ -73,12 +107,32 @@ def read(token: str) -> Submission:
         stored = store.load(Submission, path, _VERSION_IN_PLACE)
     except FileNotFoundError:
         raise store.damaged(path) from None
+    secrets = f"{paths.submission(token)}/secrets.json"
+    return stored._replace(context=_with_secrets(stored.context, secrets))
+
+
+def of(job: Job) -> Submission:
+    """The job's submission, with the job's own context and workspace. Raises UnreadableError."""
+    return as_seen_by(job, read_cached(job.submission))
+
+
+def as_seen_by(job: Job, submission: Submission) -> Submission:
+    if submission.workspaces:
+        submission = submission._replace(workspace=submission.workspaces[job.workspace])
+    if not job.context:
+        return submission
+    context, secret_names = _read_context(submission.folder, job.context)
+    return submission._replace(context=context, secret_names=secret_names)
+
+
+@lru_cache(maxsize=64)
+def _read_context(folder: str, number: int) -> _StoredContext:
+    path = f"{folder}/contexts/{number}.json"
     try:
-        secrets = store.load(_Secrets, f"{paths.submission(token)}/secrets.json")
+        stored = store.load(_StoredContext, path)
     except FileNotFoundError:
-        return stored
-    env = stored.context.env | secrets.env
-    return stored._replace(context=stored.context._replace(env=env, notify=secrets.notify))
+        raise store.damaged(path) from None
+    return stored._replace(context=_with_secrets(stored.context, f"{folder}/secrets/{number}.json"))
 
 
 def amend(token: str, **fields: object) -> None:
@@ -107,7 +161,8 @@ def read_if_whole(token: str) -> Submission | None:
 
 
 def delete_secrets(token: str) -> bool:
-    """Delete secrets.json. Return False if it was already gone."""
+    """Returns False if they were already gone."""
+    paths.remove_tree(f"{paths.submission(token)}/secrets")
     try:
         os.unlink(f"{paths.submission(token)}/secrets.json")
     except FileNotFoundError:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain
+from typing import TYPE_CHECKING
 
 from tpython.base import locks, paths, text
 from tpython.base.errors import from_os
@@ -14,12 +15,43 @@ from tpython.jobs import records, recovery, saved_code, submissions
 from tpython.jobs.records import Job
 from tpython.jobs.submissions import Submission
 from tpython.launch import code
-from tpython.model import JobSpec
+from tpython.model import JobSpec, Policy, Workspace
 from tpython.process import log, signals
 from tpython.workspace import closing, experiment
 from tpython.workspace.copy_mode.manifest import stale_path
 
+if TYPE_CHECKING:
+    from tpython.workspace.freeze import Source
+
 _SYNC_EACH_UP_TO = 50
+OnCommit = Callable[[Submission], object]
+
+
+class _CodeToFreeze:
+    """What a submission must freeze. Jobs share a workspace if it would be the same for each."""
+
+    def __init__(self) -> None:
+        self.sources: list[tuple[JobSpec, Source | None]] = []
+        self._by_launch: dict[Hashable, int] = {}
+        self._by_project: dict[Hashable, int] = {}
+
+    def add(self, spec: JobSpec) -> int:
+        """Returns the number of the job's workspace."""
+        request = spec.request
+        how = (request.new_dir, request.cwd, request.remove_temp_dir, request.fresh_code)
+        how_and_env = (*how, request.shell, request.conda_env)
+        launch = (how_and_env, spec.context.cwd, spec.program.script)
+        if launch not in self._by_launch:  # Finding the project takes system calls.
+            source = code.source_of(spec) if request.new_dir else None
+            project = source and (how_and_env, source.root, source.saved, spec.context.settings)
+            if project not in self._by_project:
+                self._by_project[project] = len(self.sources)
+                self.sources.append((spec, source))
+            self._by_launch[launch] = self._by_project[project]
+        number = self._by_launch[launch]
+        first, source = self.sources[number]
+        self.sources[number] = first, source and code.with_files_of(spec, source)
+        return number
 
 
 class Draft:
@@ -28,13 +60,13 @@ class Draft:
     Only the first job is kept in memory.
     """
 
-    def __init__(
-        self, submission: Submission, spec: JobSpec, on_commit: Callable[[Submission], object]
-    ) -> None:
+    def __init__(self, submission: Submission, spec: JobSpec, on_commit: OnCommit | None) -> None:
         self.submission, self.spec, self.on_commit = submission, spec, on_commit
         self.first = self._job(submission.first_id, spec)
         self.durable = spec.request.queue or spec.request.slurm
         self.notes: list[str] = []
+        self._contexts = {_context_key(spec): 0}
+        self._policies: list[Policy | None] = [spec.context.policy]
 
     def _job(self, job_id: int, spec: JobSpec) -> Job:
         submission = self.submission
@@ -59,7 +91,8 @@ class Draft:
         spec, submission = self.spec, self.submission
         if spec.program.experiment:
             experiment.create(spec.program.experiment)
-        source = code.source_of(spec) if spec.request.new_dir else None
+        to_freeze = _CodeToFreeze()
+        to_freeze.add(spec)
         paths.private(f"{paths.home()}/jobs")
         os.mkdir(self.first.folder, 0o700)
         self._check_log(self.first)
@@ -67,17 +100,43 @@ class Draft:
             submissions.write(submission, durable=False)
         for job_id, other in zip(submission.ids[1:], others, strict=True):
             os.mkdir(paths.job(job_id), 0o700)
-            self.write(job := self._job(job_id, other))
+            job = self._job(job_id, other)
+            self.write(
+                job._replace(context=self._store_context(other), workspace=to_freeze.add(other))
+            )
             if job.log != self.first.log:
                 self._check_log(job)
-            source = source and code.with_files_of(other, source)
-        workspace = source and code.freeze_for(spec, source, submission.token)
-        self.submission = submission._replace(workspace=workspace)
-        if workspace:
-            saved_code.prune(spec.context.settings.saved_code_cap, self.submission)
-        self.notes += code.notes_on(workspace, spec.program)
+        self._freeze(to_freeze)
+        self.notes += code.notes_on(self.submission.workspace, spec.program)
         for then, today in filter(None, map(stale_path, spec.request.args)):
             self.notes.append(f"{then} is in a frozen copy that has gone. It is now {today}")
+
+    def _store_context(self, spec: JobSpec) -> int:
+        """Store the job's context, unless an earlier job has the same. Returns its number."""
+        if (key := _context_key(spec)) not in self._contexts:
+            number = self._contexts[key] = len(self._contexts)
+            durable = self.durable and number <= _SYNC_EACH_UP_TO
+            submissions.write_context(self.submission.token, number, spec.context, durable=durable)
+            self._policies.append(spec.context.policy)
+            self.submission = self.submission._replace(contexts=number + 1)
+        return self._contexts[key]
+
+    def _freeze(self, to_freeze: _CodeToFreeze) -> None:
+        token = self.submission.token
+        made: list[Workspace | None] = []
+        for spec, source in to_freeze.sources:
+            name = f"{token}-code{len(made)}" if made else token
+            made.append(source and code.freeze_for(spec, source, name))
+            # After each one, so that `discard` finds them all.
+            several = tuple(made) if len(made) > 1 else ()
+            self.submission = self.submission._replace(workspace=made[0], workspaces=several)
+        if any(made):
+            saved_code.prune(self.spec.context.settings.saved_code_cap, self.submission)
+
+    def submission_of(self, job: Job) -> Submission:
+        """The submission with this job's own context and workspace."""
+        own = submissions.as_seen_by(job, self.submission)
+        return own._replace(context=own.context._replace(policy=self._policies[job.context]))
 
     def _check_log(self, job: Job) -> None:
         is_pattern = "%" in job.log and job.host == paths.CLUSTER
@@ -101,11 +160,13 @@ class Draft:
         self.write(self.first)
         submissions.write(self.submission, durable=self.durable, held=self.spec.request.hold)
         if not self.first.foreground:  # Otherwise the keeper does this, after the start.
-            saved_code.record_edits(self.submission)
+            for own in self.submission.with_each_workspace():
+                saved_code.record_edits(own)
             for note in self.notes:
                 text.say(note)
         with signals.uninterrupted():
-            self.on_commit(self.submission)
+            if self.on_commit:
+                self.on_commit(self.submission)
             paths.private(f"{paths.host(self.submission.host)}/active")
             if self.first.foreground:
                 return records.activate_locked(self.first)
@@ -118,9 +179,14 @@ class Draft:
             with suppress(FileNotFoundError):
                 os.unlink(records.marker(job_id, self.submission.host))
             paths.remove_tree(paths.job(job_id))
-        if self.submission.workspace:
-            closing.discard(self.submission.workspace)
+        for workspace in self.submission.all_workspaces:
+            closing.discard(workspace)
         paths.remove_tree(self.submission.folder)
+
+
+def _context_key(spec: JobSpec) -> Hashable:
+    """All that can make the contexts of one submission differ."""
+    return spec.context.cwd, spec.request.shell, spec.request.conda_env, spec.context.notify
 
 
 @contextmanager
@@ -128,7 +194,7 @@ def draft(
     submission: Submission,
     first: JobSpec,
     others: Iterable[JobSpec],
-    on_commit: Callable[[Submission], object],
+    on_commit: OnCommit | None,
 ) -> Iterator[Draft]:
     """Take back all that was made, unless the body ends without an error."""
     recovery.settle_crashed()

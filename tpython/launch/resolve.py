@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import resource
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from tpython.base import environment, text
 from tpython.base.errors import TpythonError, usage
+from tpython.command.interactive import is_interactive
 from tpython.config import flags, settings
 from tpython.config.flags import Options
 from tpython.gpus.machine import allowed_cpus
@@ -19,24 +21,35 @@ _ONLY_FOR_SLURM = (
 _NOT_FOR_SLURM = ("gpu_mem", "per_gpu", "retries", "kill_after", "reservation")
 
 
+class EnvKey(NamedTuple):
+    """What decides a job's environment, apart from the caller's own."""
+
+    cwd: str
+    shell: str
+    conda_env: str
+
+
 def resolve(
     typed: Options,
+    here: str = "",
     *,
     beneath: Options | None = None,
     inherited: Options | None = None,
     env: Env | None = None,
+    envs: dict[EnvKey, Env] | None = None,
 ) -> tuple[Request, Context]:
-    """Lay the flags over the settings, and change to --workdir.
+    """Lay the flags over the settings, as if they were typed in `here` or the current directory.
 
     A sweep file's flags lie `beneath` what was `typed`. So do those `inherited` from an earlier
-    job, but these are dropped quietly where they no longer apply.
+    job, but these are dropped quietly where they no longer apply. The job gets `env` if that is
+    given. `envs` has the environments that are known already, and gains those that are loaded.
     """
     given, beneath = (beneath or {}) | typed, (inherited or {}) | (beneath or {})
-    if workdir := typed.get("workdir") or beneath.get("workdir"):
-        _enter(workdir)
-    config = settings.load(_here())
+    workdir = typed.get("workdir") or beneath.get("workdir")
+    cwd = _working_directory(workdir or ".", here)
+    config = settings.load(cwd)
     if not workdir and (workdir := config.launch.get("workdir")):
-        _enter(workdir)
+        cwd = _working_directory(workdir, here)
     options = flags.overlay(config.launch, beneath, typed)
     if options.get("slurm") and config.policy:
         # The partition is chosen later, since the site's rules come before its default.
@@ -48,11 +61,12 @@ def resolve(
     if options.get("host") == "local":
         options["host"] = ""
     request = _check(Request(**options), given)
-    cwd = _here()
+    if is_interactive(request) and not (request.cwd == "copy" or "new_dir" in beneath | typed):
+        request = request._replace(new_dir=False)  # Its user expects to see each edit.
     if env is None:
-        env = _environment(request, cwd)
-    if workdir:
-        env["PWD"] = cwd
+        env = _environment(request, cwd, {} if envs is None else envs)
+    if workdir or here:
+        env = env | {"PWD": cwd}
     if request.notify and not request.prints_only:
         from tpython.jobs import notify
 
@@ -62,15 +76,15 @@ def resolve(
     context = Context(
         cwd, env, config.settings, umask, allowed_cpus(), open_files, request.notify, config.policy
     )
-    places = {
-        name: os.path.abspath(os.path.expanduser(path))
+    places: Options = {
+        name: os.path.normpath(os.path.join(cwd, os.path.expanduser(path)))
         for name in ("log_file", "taskset_scripts_dir")
         if (path := getattr(request, name))
     }
     return request._replace(notify=(), workdir="", **places), context
 
 
-def _here() -> str:
+def current_directory() -> str:
     try:
         return os.getcwd()
     except FileNotFoundError:
@@ -79,14 +93,23 @@ def _here() -> str:
         ) from None
 
 
-def _enter(folder: str) -> None:
+def _working_directory(workdir: str, here: str) -> str:
+    """The real path of --workdir, as seen from `here`."""
+    if workdir == "." and not here:
+        return current_directory()
+    path = os.path.expanduser(workdir)
+    if not os.path.isabs(path):
+        path = os.path.join(here or current_directory(), path)
     try:
-        os.chdir(os.path.expanduser(folder))
+        os.stat(f"{path}/.")  # This fails wherever changing to it would.
     except OSError as error:
-        raise usage(f"cannot work in {folder}: {error.strerror}.", "Check --workdir.") from None
+        raise usage(f"cannot work in {workdir}: {error.strerror}.", "Check --workdir.") from None
+    return os.path.realpath(path)
 
 
-def _environment(request: Request, cwd: str) -> Env:
+def _environment(request: Request, cwd: str, known: dict[EnvKey, Env]) -> Env:
+    if (key := EnvKey(cwd, request.shell, request.conda_env)) in known:
+        return known[key]
     env = environment.of_caller()
     if (request.shell or request.conda_env) and not request.host:
         from tpython.command import activate
@@ -95,6 +118,7 @@ def _environment(request: Request, cwd: str) -> Env:
             env = activate.after_rc_file(request.shell, env, cwd)
         if request.conda_env:
             env = activate.in_conda_env(request.conda_env, env, cwd)
+        known[key] = env
     return env
 
 
@@ -110,7 +134,7 @@ def _check(request: Request, given: Options) -> Request:
             fix = "Leave it out. SLURM has --time, --requeue and --ngpus for such things."
             raise usage(f"--{name} does not work with --slurm.", fix)
         if given.get(name):
-            other = " or --host" * (name == "nodes")
+            other = " or --host" if name == "nodes" else ""
             raise usage(
                 f"--{name} is only for SLURM{other}.", f"Add --slurm{other}, or leave it out."
             )

@@ -12,6 +12,7 @@ from tpython.base import store, text
 from tpython.command import shell
 from tpython.jobs import notify, saved_code, submissions
 from tpython.jobs.records import Job
+from tpython.jobs.submissions import Submission
 from tpython.jobs.sweep_records import SweepRecord
 from tpython.sweeps import results
 from tpython.workspace import provenance
@@ -31,8 +32,16 @@ def write(record: SweepRecord, kind: str, jobs: Sequence[Job]) -> str:
 
         add(os.path.basename(run["file"]), run["text"].encode())
         add("results.csv", _results(record, jobs))
-        for name, content in _code(run["submission"]).items():
-            add(f"code/{name}", content)
+        by_root = {
+            own.workspace.root: own
+            for own in submissions.read(run["submission"]).with_each_workspace()
+            if own.workspace
+        }
+        for root, own in by_root.items():
+            # With several projects, each stands where it does below their common folder.
+            folder = os.path.relpath(root, os.path.commonpath(list(by_root)))
+            for name, content in _code(own).items():
+                add(os.path.normpath(f"code/{folder}/{name}"), content)
         for job in jobs:
             if os.path.isfile(job.log):
                 with open(job.log, "rb") as log:
@@ -42,8 +51,7 @@ def write(record: SweepRecord, kind: str, jobs: Sequence[Job]) -> str:
     return path
 
 
-def _code(token: str) -> dict[str, bytes]:
-    submission = submissions.read(token)
+def _code(submission: Submission) -> dict[str, bytes]:
     workspace = submission.workspace
     try:
         code = saved_code.read(submission)

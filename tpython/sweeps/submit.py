@@ -6,6 +6,7 @@ import glob
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple
 
@@ -20,7 +21,8 @@ from tpython.jobs import notify, records, saved_code, submissions, sweep_records
 from tpython.jobs.submissions import Submission
 from tpython.jobs.sweep_records import SweepRecord
 from tpython.launch import resolve
-from tpython.model import Context, JobSpec, Request, Workspace
+from tpython.launch.resolve import EnvKey
+from tpython.model import Context, Env, JobSpec, Request, Workspace
 from tpython.sweeps import changed_flags
 from tpython.sweeps.file import Point, Sweep
 
@@ -37,34 +39,50 @@ class Order(NamedTuple):
     again: bool = False
     max_parallel: int = 0
     file_is_secret: bool = False  # It holds a notification URL, which `given` lacks.
+    here: str = ""  # Where it counts as typed, if not in the current directory.
+    # The code to run instead of today's, and that of the points in other projects.
     saved: Workspace | None = None
-    env: dict[str, str] | None = None
+    other_saved: tuple[Workspace, ...] = ()
+    env: Env | None = None
+    envs: dict[EnvKey, Env] | None = None  # Those of the run that is resumed.
     # For a part of a sweep that another machine sends: its defaults, the project, and its consent.
     defaults: Options | None = None
     root: str = ""
-    on_commit: Callable[[Submission], object] = bool
+    on_commit: Callable[[Submission], object] | None = None
 
 
-def specs(order: Order, wanted: Callable[[str], bool] = bool) -> Iterator[JobSpec]:
+def specs(order: Order, wanted: Callable[[str], bool] | None = None) -> Iterator[JobSpec]:
     """One for each point. Points that differ only in their arguments are resolved once."""
-    resolved: dict[tuple[tuple[str, object], ...], JobSpec] = {}
-    env = order.env
-    for point in (point for point in order.sweep.points() if wanted(point.name)):
-        shared = point.options()
-        own = {name: shared.pop(name) for name in _PER_POINT if name in shared}
-        if (key := tuple(shared.items())) not in resolved:
-            typed = order.typed | {"queue": True, "wait": False}
-            if resolved:  # An earlier point has changed to --workdir.
-                typed["workdir"] = "."
-            beneath = flags.overlay(order.sweep.launch, shared)
-            request, context = resolve.resolve(
-                typed, beneath=beneath, inherited=order.defaults, env=env
-            )
-            resolved[key] = spec_of(request, _without_secret_file(order, context), order.saved)
-            env = context.env
-        spec = resolved[key]
-        request = _request_of(point, spec.request, own, order)
-        yield spec._replace(request=request, point=point.name, values=point.values)
+    typed, envs = order.typed | {"queue": True, "wait": False}, dict(order.envs or {})
+
+    @lru_cache(maxsize=1024)
+    def resolved(shared: tuple[tuple[str, object], ...]) -> JobSpec:
+        # Without any arguments, `exec bash` would be taken for an interactive shell.
+        beneath = flags.overlay(order.sweep.launch, dict(shared), {"args": ("ARGS",)})
+        request, context = resolve.resolve(
+            typed, order.here, beneath=beneath, inherited=order.defaults, env=order.env, envs=envs
+        )
+        context = _without_secret_file(order, context)
+        return spec_of(request, context, _saved_code_for(order, request, context.cwd))
+
+    for point in order.sweep.points():
+        if wanted is None or wanted(point.name):
+            shared = point.options()
+            own = {name: shared.pop(name) for name in _PER_POINT if name in shared}
+            spec = resolved(tuple(shared.items()))
+            request = _request_of(point, spec, own, order)
+            yield spec._replace(request=request, point=point.name, values=point.values)
+
+
+def _saved_code_for(order: Order, request: Request, cwd: str) -> Workspace | None:
+    """That of the point's own project. A project that the last run lacked has none."""
+    if not (order.saved and order.envs):
+        return order.saved
+    deepest_first = sorted((order.saved, *order.other_saved), key=lambda code: -len(code.root))
+    script = os.path.realpath(os.path.join(cwd, request.target))
+    places = (script, cwd) if request.kind == "script" else (cwd,)
+    holders = (code for place in places for code in deepest_first if paths.inside(place, code.root))
+    return next(holders, None)
 
 
 def _without_secret_file(order: Order, context: Context) -> Context:
@@ -74,11 +92,14 @@ def _without_secret_file(order: Order, context: Context) -> Context:
     return context._replace(settings=context.settings._replace(workspace_link=linked))
 
 
-def _request_of(point: Point, shared: Request, own: Options, order: Order) -> Request:
+def _request_of(point: Point, spec: JobSpec, own: Options, order: Order) -> Request:
+    shared = spec.request
     request = shared._replace(**own)
     if "gpus_at" in own and any(name in order.typed for name in flags.GPU_CHOICES):
         request = request._replace(gpus_at=request.gpus_at if request.gpus else None)
-    log_file = request.log_file and os.path.abspath(request.log_file).replace("{name}", point.name)
+    if log_file := request.log_file:
+        log_file = os.path.normpath(os.path.join(spec.context.cwd, log_file))
+        log_file = log_file.replace("{name}", point.name)
     name = own.get("name") or f"{shared.name or order.sweep.name}/{point.name}"
     return request._replace(name=name, log_file=log_file)
 
@@ -88,8 +109,12 @@ def run(order: Order) -> SweepRecord:
     names, kind = [point.name for point in order.sweep.points()], sweep_records.variant(order.extra)
     todo = set(names[:1])
     every = specs(order, lambda name: name in todo)
-    first = next(every)  # This changes to --workdir, and so settles the project.
+    first = next(every)  # The sweep belongs to its first point's project.
     root = order.root or project_root(first.context.cwd)
+    place = {
+        "here": order.here or resolve.current_directory(),
+        "workdir": order.typed.get("workdir", ""),
+    }
     with sweep_records.editing(order.sweep.name, root) as record:
         jobs = record.points.setdefault(kind, {})
         standing = standing_of([jobs.get(name) for name in names])
@@ -110,18 +135,19 @@ def run(order: Order) -> SweepRecord:
         def write(submission: Submission | None = None) -> None:
             nonlocal record
             if submission:
-                order.on_commit(submission)
+                if order.on_commit:
+                    order.on_commit(submission)
                 jobs.update(
                     zip((name for name in names if name in todo), submission.ids, strict=True)
                 )
-                record.runs[kind] = order.given | {"submission": submission.token}
+                record.runs[kind] = order.given | place | {"submission": submission.token}
             current = tuple(filter(None, map(jobs.get, names)))
             record = record._replace(current=current, metrics=order.sweep.metrics)
             sweep_records.write(record)
 
         first_id = 0
         if todo:
-            points = chain([first] * (first.point in todo), every)
+            points = chain([first], every) if first.point in todo else every
             first_id = _submit(order, first, points, len(todo), write)
             actions.kill(stale, None, "replaced by a later run of the sweep")
         else:

@@ -82,7 +82,7 @@ class LocalBackend:
         if not self.is_here:
             cause = f"job {job.id} is on the host {self.host}."
             raise TpythonError(cause, "Log in there to change it.")
-        context = submissions.read_cached(job.submission).context
+        context = submissions.of(job).context
         gpu_needs.survey(flags.changed(job.request, asked), context)
 
     def update(self, jobs: Sequence[Job], asked: Options) -> int:

@@ -58,6 +58,7 @@ def begin(start: Start, work: Callable[[Guard], object], not_its: Iterable[int] 
 
 class Keeper:
     def __init__(self, start: Start, its_guard: Guard, front_link: FrontLink | None = None) -> None:
+        start = start._replace(submission=submissions.as_seen_by(start.job, start.submission))
         self.start, self.guard, self.front_link = start, its_guard, front_link
         self.owned, self.workspace = (
             OwnedJob(start.job, start.submission),

@@ -9,6 +9,7 @@ from tpython.gpus import peaks
 from tpython.gpus.admission import GpuNeed
 from tpython.gpus.claims import Booking
 from tpython.gpus.machine import BrokenDriverError, read_hardware
+from tpython.jobs import submissions
 from tpython.jobs.records import Job
 from tpython.jobs.submissions import Submission
 from tpython.launch import gpu_needs
@@ -19,10 +20,12 @@ class GroupKey(NamedTuple):
     submission: str
     request: Request
     alone: bool
+    context: int
+    workspace: int
 
 
 def key_of(job: Job) -> GroupKey:
-    return GroupKey(job.submission, job.request.shape, job.alone)
+    return GroupKey(job.submission, job.request.shape, job.alone, job.context, job.workspace)
 
 
 class Group:
@@ -30,7 +33,7 @@ class Group:
 
     def __init__(self, job: Job, submission: Submission) -> None:
         """Raises TpythonError if such a job can never run here."""
-        self.request, self.context, self.alone = job.request, submission.context, job.alone
+        self.request, self.context, self.alone = job.request, submissions.of(job).context, job.alone
         self.token, self.after, self.name = job.submission, job.after, submission.sweep or job.name
         self.after_any = frozenset(job.after_any)
         self.is_sweep, self.max_parallel = bool(submission.sweep), submission.max_parallel
@@ -56,11 +59,7 @@ class Group:
 
     def add(self, job: Job, submission: Submission) -> None:
         out_of_order = bool(self.jobs) and job.id < next(reversed(self.jobs))
-        key = (
-            gpu_needs.peak_key(job.request, submission.context, submission.sweep)
-            if self.auto
-            else None
-        )
+        key = gpu_needs.peak_key(job.request, self.context, submission.sweep) if self.auto else None
         self.jobs[job.id], self.max_parallel = key, submission.max_parallel
         if out_of_order:
             self.jobs = dict(sorted(self.jobs.items()))

@@ -46,6 +46,8 @@ class SlurmSubmitter:
             *allocation.options(request, request.name or "shell"),
             *arrays.free_options(request),
         ]
+        if spec.context.cwd != os.getcwd():
+            asked.append(f"--chdir={spec.context.cwd}")
         program = "srun" if request.prints_only else client.find("srun", env)
         return [program, *asked, "--pty", request.shell or env.get("SHELL") or "bash"], env
 
@@ -78,9 +80,11 @@ def _send(draft: Draft, batches: Sequence[Batch], env: Env) -> list[str]:
         for batch in batches:
             # One throttle for the whole sweep: each array waits for the one before it.
             earlier = numbers[-1:] if draft.submission.max_parallel else []
-            options = [*batch.options, *arrays.dependencies(draft.spec, earlier)]
+            spec = draft.submission_of(batch.jobs[0]).spec_of(batch.jobs[0])
+            options = [*batch.options, *arrays.dependencies(spec, earlier)]
             options += arrays.free_options(batch.jobs[0].request)
-            number, answer = client.submit_held(options, batch.path, env, draft.spec.context.cwd)
+            own_env = client.for_new_job(spec.context.env)
+            number, answer = client.submit_held(options, batch.path, own_env, spec.context.cwd)
             numbers.append(number)
             for task, job in enumerate(batch.jobs):
                 slurm_id = f"{number}_{task}" if job.point else number
