@@ -79,7 +79,7 @@ def test_doctor_says_what_is_missing_and_how_to_mend_it(me, servers):
     for words in (
         *("s1 has no tpython", "git archive HEAD | ssh s1", "no python3", "apt install rsync"),
         *("s2 has tpython 0.1.0, which is too old", "git archive HEAD | ssh s2"),
-        *("there is no Python at ~/envs/ssl/bin/python", "ssh s3 python3 -m venv"),
+        *("there is no Python at ~/envs/ssl/bin/python", "python3 -m venv"),
     ):
         assert words in report
 

@@ -1,4 +1,4 @@
-"""The ssh command that starts tpython on a server, and what to tell the user if that fails."""
+"""The ssh commands for a server, tpython's own and those it prints, and why a login failed."""
 
 from __future__ import annotations
 
@@ -11,26 +11,39 @@ from tpython import __version__
 from tpython.backends.ssh import places
 from tpython.base import paths
 from tpython.base.errors import TpythonError
+from tpython.command import shell
 from tpython.config.hosts import Host
 
+# What the server prints before this line comes from its rc files.
 MARK = b"--tpython-answers--"
-# Any login shell passes this on unchanged: it has no single quote, backslash, `!` or newline.
-# The places to look in come on stdin, so no text of the user's meets a shell.
-_SCRIPT = (
-    'cd; p= l=; while read -r t && [ -n "$t" ]; do l=$t; [ -x "$p" ] || p=$(command -v "$t"); '
-    'done; [ -x "$p" ] || [ "$l" = . ] || '
-    'p=$("$SHELL" -lc "command -v tpython" </dev/null 2>/dev/null | tail -n 1); '
-    'echo; echo MARK; c=0; [ -f "$p" ] && { "$p" _step serve; c=$?; [ $c = 0 ] && exit; }; '
-    '[ $c -lt 128 ] && echo "MARK$c|$(python3 -V 2>&1 | tail -n 1)|$(command -v rsync)|'
-    '$([ -f "$p" ] && "$p" --version </dev/null 2>&1 | tail -n 1)"'
+# Find tpython and start it, or else report what the server has. The places to look in come on
+# stdin, so no text of the user's meets a shell. Last comes a login's PATH, as in login.py.
+_START_TPYTHON = (
+    'cd; found= last=; while read -r place && [ -n "$place" ]; do last=$place; '
+    '[ -x "$found" ] || found=$(command -v "$place"); done; '
+    'ask="echo; exec printenv PATH"; [ -x "$found" ] || [ "$last" = . ] || found=$(PATH=$('
+    '{ "$SHELL" -lic "$ask" </dev/null || echo "$ask" | "$SHELL" -l; } 2>/dev/null | tail -n 1'
+    "); command -v tpython); "
+    'echo; echo MARK; code=0; [ -f "$found" ] && '
+    '{ "$found" _step serve; code=$?; [ $code = 0 ] && exit; }; '
+    '[ $code -lt 128 ] && echo "MARK$code|$(python3 -V 2>&1 | tail -n 1)|$(command -v rsync)|'
+    '$([ -f "$found" ] && "$found" --version </dev/null 2>&1 | tail -n 1)"'
 ).replace("MARK", MARK.decode())
-_COMMAND = f"exec sh -c '{_SCRIPT}'"
 _INSTALL = (
-    "rm -rf .tpython/src && mkdir -p .tpython/src .local/bin && tar -xC .tpython/src && "
+    "cd && rm -rf .tpython/src && mkdir -p .tpython/src .local/bin && tar -xC .tpython/src && "
     "python3 -m venv .tpython/env && "
     ".tpython/env/bin/pip install .tpython/src && ln -sf ~/.tpython/env/bin/tpython* .local/bin"
 )
 GET_RSYNC = "sudo apt install rsync, or without root: conda install rsync"
+# They undo what ~/.ssh/config may ask for a login by hand: a terminal, tmux, a notebook's port.
+_ONLY_A_COMMAND = ("-T", "-oRemoteCommand=none", "-oClearAllForwardings=yes")
+# What ssh says when a busy sshd drops a login (MaxStartups), but also after a jump host's refusal.
+_DROPPED = re.compile(r"_exchange_identification|^Connection (closed|reset) by ", re.MULTILINE)
+_REFUSED = re.compile(
+    r"^.*(asks for a password|Permission denied|Too many authentication failures"
+    r"|Host key verification failed|open failed|Could not resolve|connect to host).*",
+    re.MULTILINE,
+)
 
 
 class ServerError(TpythonError):
@@ -41,21 +54,44 @@ class ServerError(TpythonError):
         self.about, self.lacking = about, lacking
 
 
-def command(host: Host) -> list[str]:
-    """The user's ssh configuration applies, but ssh never prompts and forwards no port."""
+def command(host: Host) -> tuple[list[str], dict[str, str]]:
+    """The command that starts tpython there, and its environment. It never prompts."""
+    env = dict(os.environ)
     if host.is_local:
-        return paths.step("serve")
-    options = (
-        "BatchMode=yes",
-        f"ConnectTimeout={min(math.ceil(host.timeout) + 1, 3600)}",
-        "ClearAllForwardings=yes",
-        "RemoteCommand=none",
-    )
-    return ["ssh", "-T", *(f"-o{option}" for option in options), "--", host.name, _COMMAND]
+        return paths.step("serve"), env
+    timeout = min(math.ceil(host.timeout) + 1, 3600)
+    options = [*_ONLY_A_COMMAND, "-oBatchMode=yes", f"-oConnectTimeout={timeout}"]
+    env["SSH_ASKPASS"] = f"{os.path.dirname(os.path.abspath(__file__))}/refuse_prompt.sh"
+    env.pop("SSH_ASKPASS_REQUIRE", None)
+    if not env.get("DISPLAY"):  # ssh uses SSH_ASKPASS only if this is set.
+        env["DISPLAY"] = "none"
+        options.append("-oForwardX11=no")
+    return ["ssh", *options, "--", host.name, f"exec sh -c {_quote(_START_TPYTHON)}"], env
+
+
+def line_for(server: str, script: str) -> str:
+    """A line to paste here, which runs one line of bash there, whatever the login shell is."""
+    return shell.join(["ssh", server, *_ONLY_A_COMMAND, f"bash --norc -c {_quote(script)}"])
+
+
+def rsync_options(rsync_there: str = "rsync") -> list[str]:
+    """With these, rsync gets through wherever tpython does, also if an rc file prints."""
+    mark = MARK.decode()
+    after_mark = f"sed -nu /{mark}/q; cat"
+    return [
+        "--blocking-io",  # cat needs it.
+        f"--rsh=sh -c 'ssh \"$@\" | ({after_mark})' ssh {' '.join(_ONLY_A_COMMAND)}",
+        f"--rsync-path=echo {mark}; {shell.quote(rsync_there)}",
+    ]
+
+
+def _quote(line: str) -> str:
+    """One word for sh, zsh, tcsh and fish. In quotes, tcsh still acts on ! and fish on \\."""
+    return "'" + re.sub(r"['!\\]", r"'\\\g<0>'", line) + "'"
 
 
 def places_to_look(host: Host) -> bytes:
-    """What the script reads. A last line of `.` keeps it from asking the login shell."""
+    """What _START_TPYTHON reads. A last line of `.` keeps it from asking the login shell."""
     if host.is_local:
         return b""
     ours = places.under_home(f"{os.path.dirname(sys.executable)}/tpython")
@@ -64,11 +100,11 @@ def places_to_look(host: Host) -> bytes:
 
 
 def install_hint(host: Host) -> str:
-    return f"In a clone of tpython, run: git archive HEAD | ssh {host.name} '{_INSTALL}'"
+    return f"In a clone of tpython, run: git archive HEAD | {line_for(host.name, _INSTALL)}"
 
 
 def without_tpython(host: Host, report: str) -> ServerError:
-    """The error for the script's report: an exit code, Python, rsync, and tpython's version."""
+    """The error for _START_TPYTHON's report: an exit code, Python, rsync, and tpython's version."""
     code, python, rsync, said = [*report[:1000].split("|", 3), "", "", ""][:4]
     lacking = {} if rsync else {"rsync": f"not found.\nRun there: {GET_RSYNC}"}
     version = re.fullmatch(r"Python 3\.(\d{1,3})\b.*", python)
@@ -88,11 +124,22 @@ def without_tpython(host: Host, report: str) -> ServerError:
     return ServerError("tpython", cause, fix, **lacking)
 
 
+def is_worth_another_try(complaint: str) -> bool:
+    """Whether ssh's stderr says that the login was dropped, and not that it was refused."""
+    return bool(_DROPPED.search(complaint)) and not _REFUSED.search(complaint)
+
+
 def login_failed(host: Host, complaint: str) -> ServerError:
-    fix = f"Check that `ssh {host.name} true` works without a prompt."
-    if "Permission denied" in complaint:
+    """The error for ssh's stderr."""
+    refusal = _REFUSED.search(complaint)
+    lines = complaint.strip().splitlines() or ["the connection was closed"]
+    reason = (refusal[0] if refusal else lines[-1]).strip()
+    if "asks for a password" in reason:
+        fix = "tpython cannot type one. Run ssh-copy-id for the jump host."
+    elif "Permission denied" in reason:
         fix = f"tpython cannot type a password. Run: ssh-copy-id {host.name}"
-    elif "Host key verification failed" in complaint:
+    elif "Host key verification failed" in reason:
         fix = f"Run `ssh {host.name}` once, and check its host key."
-    last = (complaint.strip().splitlines() or ["the connection was closed"])[-1][:300].rstrip(".")
-    return ServerError("ssh", f"cannot reach {host.name}: {last}.", fix)
+    else:
+        fix = f"Check that `ssh {host.name}` logs in without a prompt."
+    return ServerError("ssh", f"cannot reach {host.name}: {reason[:300].rstrip('.')}.", fix)

@@ -34,7 +34,11 @@ class LostError(ServerError):
 
 
 class Connection:
-    """The server sends a heartbeat. Only a `patient` connection takes that for an answer."""
+    """One request to one server.
+
+    A `patient` connection waits for as long as the server's heartbeat goes on. Any other gives
+    the server `host_timeout` for its whole answer.
+    """
 
     def __init__(self, host: Host, *, patient: bool = True) -> None:
         self.host, self.patient, self.patience = host, patient, host.timeout
@@ -53,10 +57,12 @@ class Connection:
 
     def _log_in(self) -> None:
         self.logins += 1
+        argv, env = bootstrap.command(self.host)
         try:
             # In a session of its own, Ctrl-C does not reach it.
             self.process = subprocess.Popen(
-                bootstrap.command(self.host),
+                argv,
+                env=env,
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -72,7 +78,10 @@ class Connection:
 
     def _hang_up(self) -> None:
         self.to_server.close()
-        if not self.host.is_local:  # Here, the end of its input is what a cut would be.
+        if self.host.is_local:  # Here, the end of its input is what a cut would be.
+            return
+        self.from_server.close()
+        if not _is_control_master(self.process.pid):  # That ends by itself, after its last session.
             self.process.kill()
             self.process.wait()
 
@@ -211,15 +220,26 @@ class Connection:
             self.process.wait(1)
         size = os.fstat(self.complaints).st_size
         said = os.pread(self.complaints, 4096, max(0, size - 4096)).decode(errors="replace")
-        if "_exchange_identification" not in said or self.logins == _MOST_LOGINS:
+        if self.logins == _MOST_LOGINS or not bootstrap.is_worth_another_try(said):
             raise bootstrap.login_failed(self.host, said)
         self._hang_up()
         time.sleep(self.logins * (0.1 + os.urandom(1)[0] / 1000))
         self._log_in()
 
 
+def _is_control_master(ssh_pid: int) -> bool:
+    """With `ControlMaster auto` and no `ControlPersist`, later logins go through the first ssh."""
+    import psutil
+
+    try:
+        return any(socket.laddr for socket in psutil.Process(ssh_pid).net_connections("unix"))
+    except psutil.Error:
+        return False
+
+
 @contextmanager
 def to_all(hosts: Iterable[Host], *, patient: bool = True) -> Iterator[list[Connection]]:
+    """Log in to all of them at once."""
     with ExitStack() as stack:
         yield [stack.enter_context(Connection(host, patient=patient)) for host in hosts]
 

@@ -1,7 +1,9 @@
-"""On the server: give a request the environment of a login, and find the job's Python."""
+"""On the server: take on the environment of a login there, with the job's Python activated."""
 
 from __future__ import annotations
 
+import glob
+import json
 import os
 import subprocess
 from collections.abc import Sequence
@@ -9,53 +11,101 @@ from contextlib import suppress
 
 from tpython.base import paths
 from tpython.base.errors import TpythonError
+from tpython.command import shell
 
-_MARK, _LIMIT = "--tpython-environment--", 20
+_MARK = "--tpython-environment--"
+_PRINT_ENVIRONMENT = f"echo {_MARK}; exec /usr/bin/env -0"
+_TIME_LIMIT = 20
 
 
 def take_on_environment() -> None:
-    """ssh runs a command without the profile, where a lab may have set TPYTHON_SHARED_DIR.
+    """ssh runs a command without the profile, and most rc files return early unless interactive.
 
-    If the profile never gets to our command, as when it starts another shell, ssh's stays.
+    tcsh takes no flag beside -l, and an rc file may start tmux in place of our command. Then the
+    command goes to a plain login shell's stdin. If that fails too, ssh's environment stays.
     """
-    with open(os.memfd_create("environment"), "w+b") as output:
-        with suppress(OSError, subprocess.TimeoutExpired):
-            subprocess.run(
-                [os.environ.get("SHELL", "sh"), "-l", "-c", f"echo {_MARK}; exec env -0"],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-                timeout=_LIMIT,
-            )
-        output.seek(0)
-        entries = os.fsdecode(output.read()).partition(f"{_MARK}\n")[2].split("\0")[:-1]
-    found = dict(entry.split("=", 1) for entry in entries if "=" in entry[1:])
-    if "PATH" in found:  # A profile may set it anew, without what ssh or an rc file had added.
-        folders = f"{found['PATH']}:{os.environ.get('PATH', '')}".split(":")
-        found["PATH"] = ":".join(dict.fromkeys(filter(None, folders)))
-    os.environ.update(found)
-    paths.anchor()
+    program = os.environ.get("SHELL", "sh")
+    found = _environment_of([program, "-l", "-i", "-c", _PRINT_ENVIRONMENT])
+    if found := found or _environment_of([program, "-l"], f"{_PRINT_ENVIRONMENT}\n"):
+        # A profile may set PATH anew, without what ssh or an rc file had added.
+        folders = f"{found.get('PATH', '')}:{os.environ.get('PATH', '')}".split(":")
+        _switch_to(found | {"PATH": ":".join(dict.fromkeys(filter(None, folders)))})
 
 
 def find_python(candidates: Sequence[str], server: str) -> str:
+    """The first of these paths that is a program here."""
     for path in map(os.path.expanduser, candidates):
         if os.path.isfile(path) and os.access(path, os.X_OK):
             return path
+    setting = f'python = "~/envs/NAME/bin/python" under [hosts.{server}]'
+    if not candidates:
+        raise TpythonError("no Python is active here.", f"Activate one, or set {setting}.")
+    from tpython.backends.ssh import bootstrap
+
+    prefix = os.path.dirname(os.path.dirname(os.path.expanduser(candidates[0])))
+    line = bootstrap.line_for(server, shell.join(["python3", "-m", "venv", prefix]))
     raise TpythonError(
-        f"there is no Python at {candidates[0]}." if candidates else "no Python is active here.",
-        f'Set python = "~/envs/NAME/bin/python" under [hosts.{server}], or make one there: '
-        f"ssh {server} python3 -m venv {os.path.dirname(os.path.dirname(candidates[0]))!r}"
-        if candidates
-        else f'Activate one, or set python = "~/envs/NAME/bin/python" under [hosts.{server}].',
+        f"there is no Python at {candidates[0]}.", f"Set {setting}, or make one there: {line}"
     )
 
 
 def activate(python: str) -> None:
-    """Put that Python's programs first, as its environment's activation would."""
+    """Do what `conda activate` or a venv's `activate` does, with the scripts that they read."""
     folder = os.path.dirname(python)
-    os.environ["PATH"] = f"{folder}:{os.environ.get('PATH', os.defpath)}"
-    prefix = os.path.dirname(folder)
-    for mark, variable in (("pyvenv.cfg", "VIRTUAL_ENV"), ("conda-meta", "CONDA_PREFIX")):
-        if os.path.exists(f"{prefix}/{mark}"):
-            os.environ[variable] = prefix
+    prefix, commands = os.path.dirname(folder), []
+    first_on_path = f'export PATH={shell.quote(folder)}:"$PATH"'
+    if os.path.isdir(f"{prefix}/conda-meta"):
+        if active := os.environ.get("CONDA_PREFIX"):
+            commands += _sourcing(active, "etc/conda/deactivate.d/*.sh")
+        commands += [first_on_path, shell.join(["export", *_conda_variables(prefix)])]
+        commands += _sourcing(prefix, "etc/conda/activate.d/*.sh")
+    elif os.path.exists(f"{prefix}/pyvenv.cfg"):
+        commands += _sourcing(prefix, "bin/activate")
+        # That script names the folder where the venv was made, which may have moved since.
+        commands += [first_on_path, shell.join(["export", f"VIRTUAL_ENV={prefix}"])]
+    else:
+        commands.append(first_on_path)
+    script = "\n".join([*commands, _PRINT_ENVIRONMENT])
+    if not (found := _environment_of(["bash", "--norc", "-c", script])):
+        raise TpythonError(f"activating {prefix} did not finish.", "Try it in bash there.")
+    _switch_to(found)
+
+
+def _sourcing(prefix: str, pattern: str) -> list[str]:
+    scripts = sorted(glob.glob(f"{glob.escape(prefix)}/{pattern}"))
+    return [shell.join([".", script]) for script in scripts]
+
+
+def _conda_variables(prefix: str) -> list[str]:
+    """NAME=VALUE for conda's own variables, its packages', and `conda env config vars`."""
+    variables = {"CONDA_PREFIX": prefix, "CONDA_DEFAULT_ENV": os.path.basename(prefix)}
+    for path in sorted(glob.glob(f"{glob.escape(prefix)}/etc/conda/env_vars.d/*")):
+        with suppress(OSError, ValueError), open(path, "rb") as file:
+            variables |= json.load(file)
+    with suppress(OSError, ValueError), open(f"{prefix}/conda-meta/state", "rb") as file:
+        variables |= json.load(file).get("env_vars", {})
+    return [f"{name}={value}" for name, value in variables.items() if value != "***unset***"]
+
+
+def _environment_of(shell_argv: Sequence[str], stdin: str = "") -> dict[str, str]:
+    """What a shell that runs _PRINT_ENVIRONMENT prints. Empty if it never gets that far."""
+    # A file, since a pipe stays open for as long as anything lives that a profile started.
+    with open(os.memfd_create("environment"), "w+b") as output:
+        with suppress(OSError, subprocess.TimeoutExpired):
+            subprocess.run(
+                shell_argv,
+                input=stdin.encode(),
+                stdout=output,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+                timeout=_TIME_LIMIT,
+            )
+        output.seek(0)
+        entries = os.fsdecode(output.read()).partition(f"{_MARK}\n")[2].split("\0")[:-1]
+    return dict(entry.split("=", 1) for entry in entries if "=" in entry[1:])
+
+
+def _switch_to(environment: dict[str, str]) -> None:
+    os.environ.clear()
+    os.environ.update(environment)
+    paths.anchor()
