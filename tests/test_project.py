@@ -21,8 +21,6 @@ def test_the_script_waits_for_no_heavy_import(me):
         {
             "rich",
             "git",
-            "charset_normalizer",
-            "plumbum",
             "psutil",
             "apprise",
             "tarfile",

@@ -4,11 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-import signal
-import subprocess
-import tempfile
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 from tpython.base import units
@@ -16,9 +12,10 @@ from tpython.base.errors import TpythonError
 from tpython.command import arguments
 from tpython.command.build import plain_command
 from tpython.model import Context, Env, JobSpec, Program, Request
+from tpython.process import programs
 
 _START, _END = "__WRITE_META_SEP____START_META__", "__END_META__"
-_MOST_OUTPUT, _LARGEST_BLOCK = 64 << 20, 1 << 20
+_LARGEST_BLOCK = 1 << 20
 _WAY_OUT = "Mend the script, or skip the question with --query_metas 0."
 
 
@@ -32,28 +29,11 @@ def side_command(request: Request, program: Program, gpu_count: int, flag: list[
 
 def run_briefly(argv: Sequence[str], context: Context, env: Env) -> tuple[int | None, str, str]:
     """Run a command, and end all that it starts. Returns its code (None if too slow) and output."""
-    # Files, since a pipe stays open for as long as any forked helper lives.
-    with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
-        process = subprocess.Popen(
-            argv,
-            cwd=context.cwd,
-            env=env,
-            stdin=subprocess.DEVNULL,
-            stdout=out,
-            stderr=err,
-            start_new_session=True,
-        )
-        code = None
-        try:
-            with suppress(subprocess.TimeoutExpired):
-                code = process.wait(context.settings.probe_time)
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-        out.seek(0)
-        err.seek(0)
-        return code, os.fsdecode(out.read(_MOST_OUTPUT)), os.fsdecode(err.read(_MOST_OUTPUT))
+    try:
+        limit = context.settings.probe_time
+        return programs.run(argv, env=env, limit=limit, cwd=context.cwd, end_leftovers=True)
+    except TimeoutError:
+        return None, "", ""
 
 
 def probe(spec: JobSpec, gpu_count: int, env: Env) -> Program:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import io
+import json
 import os
 import re
 import sys
@@ -32,18 +34,17 @@ def read_text(path: str, most: int = MOST_BYTES) -> str:
         raise usage(f"cannot read {path}: {error.strerror}.", "Check the path.") from None
     _refuse_above(most, len(content), path)
     try:
-        text = content.decode("utf-8-sig")
+        # UTF-8, unless its first bytes say UTF-16 or UTF-32. Any other guess could change a word.
+        text = io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
     except UnicodeDecodeError as error:
-        from charset_normalizer import from_bytes
-
-        # Only encodings that name themselves. A guess at another could change an argument.
-        found = from_bytes(content, cp_isolation=["utf_16", "utf_32"], threshold=1e9).best()
-        text = str(found) if found else content[: error.start].decode(errors="ignore") + "\0"
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
+        raise _not_text(path, error.object.count(b"\n", 0, error.start) + 1) from None
     if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise usage(f"{path}, line {line}: this is not UTF-8 text.", "Save the file as UTF-8.")
+        raise _not_text(path, text.count("\n", 0, text.index("\0")) + 1)
     return os.fsdecode(text.encode())  # In any locale, its words reach a job as UTF-8.
+
+
+def _not_text(path: str, line: int) -> TpythonError:
+    return usage(f"{path}, line {line}: this is not UTF-8 text.", "Save the file as UTF-8.")
 
 
 def _refuse_above(most: int, size: int, path: str) -> None:

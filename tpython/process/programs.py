@@ -1,12 +1,14 @@
-"""Run an outside program, such as conda or sbatch, to its end. Never the job."""
-
-from __future__ import annotations
+"""Run an outside program, such as conda or sbatch, within a time limit. Never the job."""
 
 import os
+import signal
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import NamedTuple
+
+_MOST_OUTPUT = 64 << 20
 
 
 class Reply(NamedTuple):
@@ -15,24 +17,38 @@ class Reply(NamedTuple):
     err: str
 
 
-def run(argv: Sequence[str], *, env: Mapping[str, str], limit: float, cwd: str = "/") -> Reply:
-    """`argv[0]` is a path. Raises TimeoutError, having killed the program."""
-    from plumbum import local
+def run(
+    argv: Sequence[str],
+    *,
+    env: Mapping[str, str],
+    limit: float,
+    cwd: str = "/",
+    end_leftovers: bool = False,
+) -> Reply:
+    """Raises TimeoutError after `limit` seconds, having killed the program and its children.
 
+    With `end_leftovers`, its children are killed even if it ends in time.
+    """
     # Files, since a pipe stays open for as long as anything lives that the program started.
-    with local.env(), tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
-        local.env.clear()
-        local.env.update({"PATH": os.defpath, **env})  # plumbum's default is "."
-        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err}
-        command = local[argv[0]][tuple(argv[1:])]
-        # plumbum's own timeout leaves a thread behind, which would take signals that we block.
-        process: Any = command.popen(cwd=cwd, new_session=True, **streams)
+    with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
+        process = subprocess.Popen(
+            argv,
+            cwd=cwd,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=out,
+            stderr=err,
+            start_new_session=True,
+        )
         try:
             code = process.wait(limit)
         except subprocess.TimeoutExpired:
-            process.kill()
-            process.wait()
             raise TimeoutError from None
+        finally:
+            if end_leftovers or process.returncode is None:
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
         out.seek(0)
         err.seek(0)
-        return Reply(code, out.read().decode(errors="replace"), err.read().decode(errors="replace"))
+        return Reply(code, os.fsdecode(out.read(_MOST_OUTPUT)), os.fsdecode(err.read(_MOST_OUTPUT)))
