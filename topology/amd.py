@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from itertools import permutations
 from typing import NamedTuple
 
-from topology.driver import DriverError, Gpu, GpuProcess, Links, Usage
+from topology.protocol import Activity, DriverError, Gpu, GpuProcess, Links
 from topology.sysfs import read_list, read_number, read_text
 
 _MIB = 1 << 20
@@ -82,7 +82,7 @@ class AmdDriver:
         return Gpu(
             index,
             name=name if parts == 1 else f"{name} (1/{parts})",
-            uuid=self._uuid(node) + f"-{node.address[-1]}" * (parts > 1),
+            uuid=self._uuid(node) if parts == 1 else f"{self._uuid(node)}-{node.address[-1]}",
             pci=node.address,
             memory_mib=total or None,
             vendor="amd",
@@ -97,17 +97,17 @@ class AmdDriver:
         sizes = ((p, read_number(f"{folder}/{p}/vram_{node.gpu_id}")) for p in _numbered(folder))
         return tuple(GpuProcess(pid, size // _MIB) for pid, size in sizes if size)
 
-    def usage(self, index: int) -> Usage:
+    def activity(self, index: int) -> Activity:
         """Only a whole card reports its use. What no process accounts for counts on each part."""
         node = self.nodes[index]
         used = read_number(self._card_file(node, "mem_info_vram_used"))
         if used is None:
-            return Usage()
+            return Activity()
         neighbours = (other for other in self._partitions(node) if other != node)
         theirs = sum(p.memory_mib or 0 for other in neighbours for p in self._holding(other))
         total = (read_number(self._card_file(node, "mem_info_vram_total")) or 0) // _MIB
         own = max(0, used // _MIB - theirs)
-        return Usage(own, self._holding(node), drivers_mib=int(total * _DRIVERS_PART))
+        return Activity(own, self._holding(node), drivers_mib=int(total * _DRIVERS_PART))
 
     def load(self, index: int) -> int | None:
         node = self.nodes[index]

@@ -1,55 +1,12 @@
-"""What tpython asks of a GPU driver, whichever vendor's it is."""
-
-from __future__ import annotations
+"""Choose this machine's GPU driver, and tell the signs that any vendor's GPUs leave."""
 
 import os
-from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache
-from typing import NamedTuple, Protocol
 
-from topology import sysfs
-
-
-class DriverError(Exception):
-    """A GPU driver is installed but does not work."""
-
-
-class Gpu(NamedTuple):
-    """What stays the same about a GPU. `problem` says why it cannot be used, if it cannot.
-
-    A `sick` one may be left out when the vendor's runtime numbers the GPUs.
-    """
-
-    index: int  # type: ignore[assignment]  # Hides tuple.index.
-    name: str = "unknown"
-    uuid: str = ""
-    pci: str = ""
-    memory_mib: int | None = None
-    exclusive: bool = False
-    problem: str = ""
-    sick: bool = False
-    reserved_mib: int = 0  # The part of the memory that the driver keeps for itself.
-    vendor: str = "nvidia"
-
-
-class GpuProcess(NamedTuple):
-    pid: int
-    memory_mib: int | None
-
-
-class Usage(NamedTuple):
-    """What a GPU is doing now. `processes` is None when the driver would not say."""
-
-    used_mib: int | None = None
-    processes: tuple[GpuProcess, ...] | None = None
-    graphics: tuple[GpuProcess, ...] = ()
-    drivers_mib: int = 0  # How much of `used_mib` may be the driver's own.
-
-
-# For each ordered pair of GPUs that has one, XGMI or a label of `nvidia-smi topo -m` (NV12, SYS).
-Links = dict[tuple[int, int], str]
-
+from topology import nvml, sysfs
+from topology.protocol import Driver, Gpu
+from topology.protocol import DriverError as DriverError
 
 # The variables through which any vendor's GPUs are chosen.
 DEVICE_VARIABLES = (
@@ -59,45 +16,19 @@ DEVICE_VARIABLES = (
     "GPU_DEVICE_ORDINAL",
     "ZE_AFFINITY_MASK",
 )
-
-
-class Driver(Protocol):
-    """Each GPU and each question may fail alone. The answer is then None, or empty."""
-
-    def gpus(self) -> tuple[Gpu, ...]:
-        """Every GPU, in the order of the vendor's own tool. Raises DriverError."""
-
-    def usage(self, index: int) -> Usage: ...
-
-    def processes(self, index: int) -> tuple[GpuProcess, ...] | None: ...
-
-    def load(self, index: int) -> int | None:
-        """The whole GPU's utilisation, in percent."""
-
-    def process_loads(self, index: int, since: float) -> dict[int, int] | None:
-        """Each process's utilisation since a Unix time."""
-
-    def links(self, among: tuple[Gpu, ...]) -> Links: ...
-
-    def near_cpus(self, index: int, highest_cpu: int) -> frozenset[int]: ...
-
-    def driver_version(self) -> str | None: ...
-
-    def environment(self, gpus: Sequence[int], env: Mapping[str, str]) -> dict[str, str]:
-        """The variables that show a job with `env` only these GPUs. Raises DriverError."""
-
-    def inherited(self, env: Mapping[str, str]) -> tuple[str, str | None]:
-        """The variable through which `env` chooses GPUs, and its choice in our numbers, if set."""
-
-    def let_go(self) -> None:
-        """Close the driver, so that a GPU can be reset. The next question opens it again."""
+_DEVICE_FILES = (b"/dev/nvidia-uvm", b"/dev/kfd")
+_OUT_OF_MEMORY = (
+    b"CUDA out of memory",
+    b"CUDA error: out of memory",
+    b"CUDA_ERROR_OUT_OF_MEMORY",
+    b"CUBLAS_STATUS_ALLOC_FAILED",
+    b"RESOURCE_EXHAUSTED",
+)
 
 
 @cache
 def current() -> Driver:
     """NVIDIA's, unless the machine has AMD GPUs and no NVIDIA one."""
-    from topology import nvml
-
     if os.path.isdir(f"{sysfs.root()}/class/kfd"):
         from topology.amd import AmdDriver
 
@@ -107,3 +38,20 @@ def current() -> Driver:
             if not sysfs.nvidia_addresses(sysfs.root()):  # Only a driver is left behind.
                 return amd
     return nvml
+
+
+def has_gpu_open(pid: int) -> bool:
+    """This also works in a container, where the driver gives the host's pids."""
+    with suppress(OSError), open(f"/proc/{pid}/maps", "rb") as file:
+        mapped = file.read()
+        return any(device in mapped for device in _DEVICE_FILES)
+    return False
+
+
+def says_out_of_memory(output: bytes) -> bool:
+    return any(sign in output for sign in _OUT_OF_MEMORY)
+
+
+def uuid_from_torch(gpu: Gpu, uuid: str) -> str:
+    """The UUID that torch reports, spelled as in `gpu.uuid`. Empty if the two do not compare."""
+    return f"GPU-{uuid.removeprefix('GPU-')}" if uuid and gpu.vendor == "nvidia" else ""

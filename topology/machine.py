@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from topology import driver, quota, shares, static, sysfs
-from topology.driver import Gpu
+from topology import driver, shares, sysfs
+from topology.protocol import Gpu
 from topology.shares import Share
 from topology.sysfs import Core
 
@@ -47,7 +47,7 @@ def read_hardware(root: str, cores: tuple[Core, ...], gpus: tuple[Gpu, ...]) -> 
             unclaimed = iter(address for address in listed if address not in addresses)
             addresses = [address or next(unclaimed, "") for address in addresses]
     homes = (_home(root, cores, gpu, pci) for gpu, pci in zip(gpus, addresses, strict=True))
-    return Hardware(cores, gpus, tuple(homes), quota.read(root))
+    return Hardware(cores, gpus, tuple(homes), sysfs.read_quota(root))
 
 
 def _home(root: str, cores: tuple[Core, ...], gpu: Gpu, address: str) -> int | None:
@@ -69,7 +69,7 @@ def build(
         # Inside a cpuset that misses a GPU's cores altogether, the table cannot be followed.
         if all(listed):
             return Machine(hardware, cores, listed, "config")
-    if built_in := static.lookup(cores, hardware.homes):
+    if built_in := shares.built_in(cores, hardware.homes):
         return Machine(hardware, cores, built_in, "static")
     computed = shares.divide(hardware.cores, allowed, hardware.homes)
     return Machine(hardware, cores, computed, "computed")

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+import signal
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import combinations
 from typing import Any, TypeVar
 
-from topology import deadline
-from topology.driver import DriverError, Gpu, GpuProcess, Links, Usage
+from topology.protocol import Activity, DriverError, Gpu, GpuProcess, Links
 
 _MIB = 1 << 20
 _PCIE_LEVELS = {0: "PIX", 10: "PIX", 20: "PXB", 30: "PHB", 40: "NODE", 50: "SYS"}
@@ -18,6 +19,39 @@ _PATIENCE = 4  # Seconds for the calls about one GPU.
 _PATIENCE_AT_START = 60  # Without persistence mode, starting wakes every GPU.
 _T = TypeVar("_T")
 _last_seen: list[Gpu] = []
+_stuck: dict[Hashable, threading.Thread] = {}
+
+
+def _call(subject: Hashable, seconds: float, work: Callable[[], _T]) -> _T:
+    """Run `work` in a thread, since a call about a broken GPU may never return.
+
+    Raises TimeoutError, at once if an earlier call about `subject` is still stuck.
+    """
+    if subject in _stuck and _stuck[subject].is_alive():
+        raise TimeoutError
+    results: list[_T] = []
+    errors: list[Exception] = []
+
+    def run() -> None:
+        try:
+            results.append(work())
+        except Exception as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=run, daemon=True)
+    # It inherits this mask, and so never takes a signal that the main thread is holding back.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, range(1, 32))
+    try:
+        thread.start()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    thread.join(seconds)
+    if errors:
+        raise errors[0]
+    if not results:
+        _stuck[subject] = thread
+        raise TimeoutError
+    return results[0]
 
 
 @cache
@@ -26,7 +60,7 @@ def _session(pid: int) -> Any:
     import pynvml
 
     try:
-        deadline.call("start", _PATIENCE_AT_START, pynvml.nvmlInit)
+        _call("start", _PATIENCE_AT_START, pynvml.nvmlInit)
     except TimeoutError:
         raise DriverError("it does not answer") from None
     except pynvml.NVMLError as error:
@@ -44,7 +78,7 @@ def _in_time(index: int, otherwise: _T, question: Callable[..., _T], *args: obje
     """`question(index, *args)`, or `otherwise` if the GPU does not answer."""
     _nvml()
     try:
-        return deadline.call(index, _PATIENCE, lambda: question(index, *args))
+        return _call(index, _PATIENCE, lambda: question(index, *args))
     except TimeoutError:
         return otherwise
 
@@ -69,7 +103,7 @@ def _ask(index: int, question: Callable[..., Any], *args: object) -> Any:
 def let_go() -> None:
     if _session.cache_info().currsize and (nvml := _nvml()):
         with suppress(nvml.NVMLError, TimeoutError):
-            deadline.call("stop", _PATIENCE, nvml.nvmlShutdown)
+            _call("stop", _PATIENCE, nvml.nvmlShutdown)
     _session.cache_clear()
     _handle_in.cache_clear()
 
@@ -191,17 +225,17 @@ def _running(index: int, kind: str) -> tuple[GpuProcess, ...] | None:
     return None
 
 
-def usage(index: int) -> Usage:
-    return _in_time(index, Usage(), _usage)
+def activity(index: int) -> Activity:
+    return _in_time(index, Activity(), _activity)
 
 
-def _usage(index: int) -> Usage:
+def _activity(index: int) -> Activity:
     if _requires_reset(index):
-        return Usage()
+        return Activity()
     memory = _memory(index)
     used = memory and memory.used // _MIB
     graphics = (_running(index, "Graphics") if used else None) or ()
-    return Usage(used, _running(index, "Compute"), graphics)
+    return Activity(used, _running(index, "Compute"), graphics)
 
 
 def load(index: int) -> int | None:
@@ -229,7 +263,7 @@ def _process_loads(index: int, since: float) -> dict[int, int] | None:
 def links(among: tuple[Gpu, ...]) -> Links:
     _nvml()
     try:
-        return deadline.call("links", 2 * _PATIENCE, lambda: _links(among))
+        return _call("links", 2 * _PATIENCE, lambda: _links(among))
     except TimeoutError:
         return {}
 

@@ -13,6 +13,26 @@ from topology.sysfs import Core, within
 
 Share = tuple[Core, ...]
 
+# The built-in table, for the hyperthreaded 10-GPU server: each GPU's first core.
+_TABLE_STARTS = (0, 6, 12, 18, 24, 32, 38, 44, 50, 56)
+_TABLE_CORES = 64
+
+
+def built_in(cores: Sequence[Core], homes: Sequence[int | None]) -> tuple[Share, ...] | None:
+    """The table's shares, if the machine has its shape and each GPU is on the expected node."""
+    by_number = sorted(cores, key=lambda core: core.cpus)
+    shape = [(number, number + _TABLE_CORES) for number in range(_TABLE_CORES)]
+    if len(homes) != len(_TABLE_STARTS) or [core.cpus for core in by_number] != shape:
+        return None
+    ends = (*_TABLE_STARTS[1:], _TABLE_CORES)
+    shares = tuple(tuple(by_number[a:b]) for a, b in zip(_TABLE_STARTS, ends, strict=True))
+    agrees = all(
+        home in (None, core.node)
+        for home, share in zip(homes, shares, strict=True)
+        for core in share
+    )
+    return shares if agrees else None
+
 
 def divide(
     online: Sequence[Core], allowed: frozenset[int], homes: Sequence[int | None]

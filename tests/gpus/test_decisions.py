@@ -6,7 +6,7 @@ from itertools import combinations
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from topology.driver import Gpu
+from topology.protocol import Gpu
 from tpython.gpus import admission, claims, packing, picking
 from tpython.gpus.admission import GpuNeed
 from tpython.gpus.claims import Booking, Claim, Waiter

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from tpython.base import text
 from tpython.model import CpuShare
 
 _NUMEXPR_MOST = 64  # Above this, numexpr prints an error and uses one thread.
@@ -18,8 +19,10 @@ def counts(share: CpuShare) -> dict[str, str]:
 
 
 def pool_size(threads: int) -> dict[str, str]:
-    names = ["OMP_NUM_THREADS", *["NUMEXPR_MAX_THREADS"] * (threads > _NUMEXPR_MOST)]
-    return dict.fromkeys(names, str(threads))
+    env = {"OMP_NUM_THREADS": str(threads)}
+    if threads > _NUMEXPR_MOST:
+        env["NUMEXPR_MAX_THREADS"] = str(threads)
+    return env
 
 
 def excess_note(share: CpuShare, env: Mapping[str, str]) -> str:
@@ -31,7 +34,7 @@ def excess_note(share: CpuShare, env: Mapping[str, str]) -> str:
         return ""
     return (
         f"kept your {' and '.join(over)}, which is more threads than the share of "
-        f"{cpus} CPU{'s' * (cpus > 1)} can run. Unset it, and they fit."
+        f"{text.count(cpus, 'CPU')} can run. Unset it, and they fit."
     )
 
 

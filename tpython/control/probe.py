@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from topology import cpulist, driver
-from topology.driver import Gpu
+from topology.protocol import Gpu
 from tpython.base.errors import TpythonError
 from tpython.control import actions, submit
 from tpython.jobs import records
@@ -132,8 +132,8 @@ def _identity(gpu: Gpu, seen: dict[str, Any]) -> Finding:
     about = _about(gpu)
     if seen["count"] != 1:
         return Finding("FAULT", about, f"the job sees {seen['count']} devices instead of one")
-    if gpu.vendor == "nvidia" and seen["uuid"]:  # ROCm's torch spells a UUID its own way.
-        got, meant = f"GPU-{seen['uuid'].removeprefix('GPU-')}", gpu.uuid
+    if uuid := driver.uuid_from_torch(gpu, seen["uuid"]):
+        got, meant = uuid, gpu.uuid
     elif "pci" in seen:
         got, meant = seen["pci"], gpu.pci[:-2]
     else:
@@ -144,10 +144,10 @@ def _identity(gpu: Gpu, seen: dict[str, Any]) -> Finding:
 
 
 def _accounting(gpu: Gpu, pid: int) -> Finding:
-    usage, about = driver.current().usage(gpu.index), _about(gpu)
-    if any(process.pid == pid for process in usage.processes or ()):
+    activity, about = driver.current().activity(gpu.index), _about(gpu)
+    if any(process.pid == pid for process in activity.processes or ()):
         return Finding("ok", about, "the driver lists the job there")
-    if usage.processes or (usage.used_mib or 0) - usage.drivers_mib >= 64:
+    if activity.processes or (activity.used_mib or 0) - activity.drivers_mib >= 64:
         words = "the driver shows its memory but not its pid, as it does in a container"
         return Finding("note", about, words)
     return Finding("FAULT", about, "the driver does not show the job there")

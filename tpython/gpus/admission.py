@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from topology.driver import Links
+from topology.protocol import Links
 from tpython.base import text
 from tpython.gpus import packing, picking
 from tpython.gpus.claims import Booking, Claim, Waiter

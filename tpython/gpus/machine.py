@@ -7,8 +7,8 @@ import time
 from functools import cache
 
 from topology import cpulist, driver, machine, sysfs
-from topology.driver import DriverError
 from topology.machine import Hardware, Machine
+from topology.protocol import DriverError
 from tpython.base import text
 from tpython.base.errors import TpythonError, usage
 from tpython.model import Settings

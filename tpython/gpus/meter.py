@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-import re
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from topology import driver
-from topology.driver import Gpu
+from topology.protocol import Gpu
 from tpython.process import tree
 
 _one_at_a_time = threading.Lock()
@@ -56,9 +55,9 @@ class Meter:
             memory = sum(process.memory_mib or 0 for process in own)
             strangers = (process for process in everyone if process not in own)
             if self.alone and not memory and not any(tree.birth(p.pid) for p in strangers):
-                # In a container NVML's pids are the host's, or missing. WSL gives no sizes.
-                usage = driver.current().usage(gpu)
-                memory = max(0, (usage.used_mib or 0) - usage.drivers_mib)
+                # In a container the driver's pids are the host's, or missing. WSL gives no sizes.
+                activity = driver.current().activity(gpu)
+                memory = max(0, (activity.used_mib or 0) - activity.drivers_mib)
             self.had_company |= len(own) < len(everyone)
             self.peak = max(self.peak, memory)
             if memory and with_load:
@@ -74,29 +73,18 @@ class Meter:
             self.load_sum, self.samples = self.load_sum + max(loads), self.samples + 1
 
     def _load(self, gpu: int, own: list[int], everyone: int) -> int:
-        each = (
-            driver.current().process_loads(gpu, self.sampled_at - 1)
-            if len(own) < everyone
-            else None
-        )
-        if each is None:
-            return (
-                (driver.current().load(gpu) or 0) * len(own) // everyone
-                if own
-                else driver.current().load(gpu) or 0
-            )
-        return min(100, sum(each.get(pid, 0) for pid in own))
+        """The part of the GPU's load that is due to the pids `own`, among `everyone` there."""
+        if len(own) < everyone:
+            each = driver.current().process_loads(gpu, self.sampled_at - 1)
+            if each is not None:
+                return min(100, sum(each.get(pid, 0) for pid in own))
+        whole = driver.current().load(gpu) or 0
+        return whole * len(own) // everyone if own else whole
 
 
 def holders(gpus: Sequence[Gpu], pids: Iterable[int]) -> set[int]:
-    """Those of `pids` that hold a GPU. The device files tell where NVML's pids are the host's."""
+    """Those of `pids` that hold a GPU."""
     usable = (gpu.index for gpu in gpus if not gpu.problem)
     with asking():
         listed = {p.pid for index in usable for p in driver.current().processes(index) or ()}
-    return {pid for pid in pids if pid in listed or _has_gpu_open(pid)}
-
-
-def _has_gpu_open(pid: int) -> bool:
-    with suppress(OSError), open(f"/proc/{pid}/maps", "rb") as file:
-        return bool(re.search(b"/dev/(nvidia-uvm|kfd)", file.read()))
-    return False
+    return {pid for pid in pids if pid in listed or driver.has_gpu_open(pid)}

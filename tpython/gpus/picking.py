@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from itertools import combinations
 
-from topology.driver import Links
+from topology.protocol import Links
 
 _PCIE = ("SYS", "NODE", "PHB", "PXB", "PIX")
 Quality = tuple[int, ...]

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from topology import driver, sysfs
-from topology.driver import Gpu
 from topology.machine import Machine
+from topology.protocol import Gpu
 from topology.shares import Share
 from tpython.base import paths
 from tpython.gpus import admission, cores, packing

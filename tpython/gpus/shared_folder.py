@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 
-from topology.driver import Gpu
+from topology.protocol import Gpu
 from tpython.base import locks, paths, store, text
 from tpython.gpus import claims
 from tpython.gpus.claims import Booking, Claim, Waiter

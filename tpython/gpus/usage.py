@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from topology import driver
-from topology.driver import Gpu, GpuProcess, Usage
+from topology.protocol import Activity, Gpu, GpuProcess
 from tpython.base import units
 from tpython.base.text import printable
 from tpython.gpus.claims import ELSEWHERE, Claim
@@ -49,7 +49,7 @@ class GpuUsage(NamedTuple):
     def outsiders(self) -> tuple[Holder, ...]:
         """Processes that no claim on this GPU accounts for."""
         tags, uids = {c.tag for c in self.claims}, {c.uid for c in self.claims}
-        # In a container NVML's pids are the host's, so a hidden process may well be the claim's.
+        # In a container the driver gives the host's pids, so a hidden one may be the claim's.
         return tuple(
             process
             for process in self.holders
@@ -64,18 +64,18 @@ class GpuUsage(NamedTuple):
 
 def observe(gpu: Gpu, settings: Settings) -> GpuUsage:
     """Ask the driver, after reading the claims: a job that ends in between is never missed."""
-    usage = Usage() if gpu.problem else driver.current().usage(gpu.index)
-    computing = {process.pid for process in usage.processes or ()}
-    drawing = [process for process in usage.graphics if process.pid not in computing]
+    activity = Activity() if gpu.problem else driver.current().activity(gpu.index)
+    computing = {process.pid for process in activity.processes or ()}
+    drawing = [process for process in activity.graphics if process.pid not in computing]
     others, desktop_mib = [], 0
-    for process in (*(usage.processes or ()), *drawing):
+    for process in (*(activity.processes or ()), *drawing):
         if _is_desktop(process, process in drawing, settings.desktop_programs):
             desktop_mib += process.memory_mib or 0
         else:
             others.append(process)
-    loaded = (usage.used_mib or 0) - desktop_mib - usage.drivers_mib > settings.idle_gpu_mem
+    loaded = (activity.used_mib or 0) - desktop_mib - activity.drivers_mib > settings.idle_gpu_mem
     holders = tuple(_holder(p) for p in others if loaded or p.pid in computing)
-    return GpuUsage(gpu, usage.used_mib, holders, (), usage.processes is not None, loaded)
+    return GpuUsage(gpu, activity.used_mib, holders, (), activity.processes is not None, loaded)
 
 
 def _is_desktop(process: GpuProcess, only_draws: bool, programs: Sequence[str]) -> bool:

@@ -47,8 +47,9 @@ def find(output: str, exit_code: int, *, short_of_memory: bool = False) -> Failu
 
 
 def _judge(exception: str, exit_code: int, short_of_memory: bool) -> str:
-    # A shell reports a signal as 128 and its number.
-    number = -exit_code if exit_code < 0 else (exit_code - 128) * (exit_code - 128 in _FATAL)
+    number = max(0, -exit_code)  # Of the signal that ended it, if one did.
+    if exit_code - 128 in _FATAL:  # As a shell reports it.
+        number = exit_code - 128
     if short_of_memory and number == signal.SIGKILL:
         return OUT_OF_MEMORY
     if short_of_memory and re.search("signal: Killed|exited unexpectedly|SIGKILL", exception):

@@ -31,7 +31,7 @@ class Sample(NamedTuple):
     rivals: tuple[str, ...] = ()  # Who the others are, if that was looked up.
 
 
-class Finding(NamedTuple):
+class Symptom(NamedTuple):
     kind: str
     text: str
 
@@ -44,51 +44,51 @@ def is_starved(sample: Sample) -> bool:
     return sample.waiting >= max(0.2, 0.3 * sample.running) and sample.others >= 0.3 * sample.cpus
 
 
-def findings(window: Sequence[Sample], seconds: float, job_id: int, ranks: int) -> list[Finding]:
+def findings(window: Sequence[Sample], seconds: float, job_id: int, ranks: int) -> list[Symptom]:
     """The most telling comes first. There are none until the samples span `seconds`."""
     if len(window) < 3 or sum(sample.seconds for sample in window) < seconds:
         return []
     found = (*_of_waiting(window, job_id), *_of_cpus(window, ranks), *_of_gpus(window))
     lasted = units.show_time(seconds)
-    return [Finding(kind, words.replace("{time}", lasted, 1)) for kind, words in found]
+    return [Symptom(kind, words.replace("{time}", lasted, 1)) for kind, words in found]
 
 
 def _mostly(window: Sequence[Sample], holds: Callable[[Sample], bool]) -> bool:
     return mean(window, holds) >= _MOSTLY
 
 
-def _of_waiting(window: Sequence[Sample], job_id: int) -> Iterator[Finding]:
+def _of_waiting(window: Sequence[Sample], job_id: int) -> Iterator[Symptom]:
     blocked = mean(window, lambda s: s.blocked)
     running = mean(window, lambda s: s.running)
     if mean(window, lambda s: s.blocked > 0) >= 0.6 and blocked > running:
-        yield Finding(
+        yield Symptom(
             "disk_wait",
             f"for {{time}} its threads have spent {blocked / (blocked + running):.0%} of their "
             "time waiting for a disk or a driver; try the data on a local disk",
         )
     elif running < 0.02 and not any(s.printed or (s.gpu_load or 0) > 2 for s in window):
         if window[-1].at_prompt:
-            yield Finding("silent", f"waiting for input for {{time}}; `tpython attach {job_id}`")
+            yield Symptom("silent", f"waiting for input for {{time}}; `tpython attach {job_id}`")
         else:
-            yield Finding(
+            yield Symptom(
                 "silent",
                 "no output, CPU time or GPU load for {time}, so it may hang; "
                 f"see `tpython logs {job_id} -n 20`",
             )
 
 
-def _of_cpus(window: Sequence[Sample], ranks: int) -> Iterator[Finding]:
+def _of_cpus(window: Sequence[Sample], ranks: int) -> Iterator[Symptom]:
     cpus = window[-1].cpus
     wanted = mean(window, lambda s: s.running + s.waiting)
     if _mostly(window, is_starved):
         rivals = next((s.rivals for s in reversed(window) if s.rivals), ("other processes",))
-        yield Finding(
+        yield Symptom(
             "cpu_starved",
             f"for {{time}} its threads have waited {mean(window, lambda s: s.waiting) / wanted:.0%}"
             f" of the time for cores used by {text.some(rivals, 3)}; stop or move those",
         )
     if _mostly(window, lambda s: s.running + s.waiting >= max(3 * s.cpus, s.cpus + 4)):
-        yield Finding(
+        yield Symptom(
             "too_many_threads",
             f"for {{time}} {wanted:.0f} threads have competed for {text.count(cpus, 'CPU')}; size "
             "pools by len(os.sched_getaffinity(0)), and give workers OMP_NUM_THREADS=1",
@@ -96,16 +96,16 @@ def _of_cpus(window: Sequence[Sample], ranks: int) -> Iterator[Finding]:
     gpu_waits = all(s.gpu_load is not None and s.gpu_load < _WAITING_LOAD for s in window)
     alone = _mostly(window, lambda s: s.busiest >= 0.85 and s.running <= 1.3 * ranks)
     if gpu_waits and alone and cpus >= 2 * ranks:
-        yield Finding(
+        yield Symptom(
             "one_thread",
             f"for {{time}} one thread has been saturated while the GPU and {cpus - ranks} of its "
             f"{cpus} CPUs wait; give the data loader workers (num_workers)",
         )
 
 
-def _of_gpus(window: Sequence[Sample]) -> Iterator[Finding]:
+def _of_gpus(window: Sequence[Sample]) -> Iterator[Symptom]:
     if all(s.gpu_load is not None and s.gpu_load < IDLE_LOAD for s in window):
-        yield Finding(
+        yield Symptom(
             "gpu_idle",
             f"GPU load has been {mean(window, lambda s: s.gpu_load or 0):.0f}% for {{time}}; "
             "check the data loader, or share the GPU with --gpu_mem",

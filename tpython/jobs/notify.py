@@ -81,7 +81,8 @@ def _urls(table: dict[str, Any]) -> Iterator[str]:
 def of_end(job: Job, submission: Submission) -> None:
     """Tell of the end of a job, or of the sweep whose last job it is."""
     title, body = f"{job.name} {job.state}", f"{job.outcome}, on {paths.hostname()}. Log: {job.log}"
-    body += f"\nCause: {job.cause}" * bool(job.cause)
+    if job.cause:
+        body += f"\nCause: {job.cause}"
     if submission.sweep:
         counts = submissions.summary(submissions.tally(submission.token))
         title = f"sweep {submission.sweep} ended: {counts}"

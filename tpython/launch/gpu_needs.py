@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from topology import cpulist, driver, sysfs
-from topology.driver import DriverError, Gpu
 from topology.machine import Machine
+from topology.protocol import DriverError, Gpu
 from tpython.base import text, units
 from tpython.base.environment import JOB_ID
 from tpython.base.errors import TpythonError, usage

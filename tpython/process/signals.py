@@ -92,11 +92,12 @@ class Interrupts:
         import ctypes
 
         wanted = signal.getsignal(signal.SIGINT) != signal.SIG_IGN
-        mask = (ctypes.c_ulong * 32)(wanted << signal.SIGINT - 1)
+        mask = (ctypes.c_ulong * 32)(1 << signal.SIGINT - 1 if wanted else 0)
         self.fd = ctypes.CDLL(None).signalfd(-1, mask, os.O_NONBLOCK | os.O_CLOEXEC)
         if self.fd < 0:
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT] * wanted)
+        if wanted:
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
 
     def take(self) -> list[bool]:
         """For each that has come, whether it was typed: here, or where `send_typed` was called."""

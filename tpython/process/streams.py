@@ -116,16 +116,16 @@ class Streams:
 
     def say(self, words: str, *, shown: bool = True) -> None:
         """tpython's own words, for the log and perhaps for the user."""
-        self.log.write(b"\n" * self.log.mid_line + text.message(words))
+        self.log.write(_on_own_line(words, self.log.mid_line))
         if shown:
             self._show(words)
 
     def _show(self, words: str) -> None:
         for viewer in tuple(self.viewers.values()):
-            viewer.write(b"\n" * (not ends_line(self.tail)) + text.message(words))
+            viewer.write(_on_own_line(words, not ends_line(self.tail)))
         if buffer := self.buffers.get(2):
             raw = self.pty and 0 in self.pty.stands_for and 2 in self.pty.stands_for
-            message, self.mid_line = b"\n" * self.mid_line + text.message(words), False
+            message, self.mid_line = _on_own_line(words, self.mid_line), False
             buffer.write(message.replace(b"\n", b"\r\n" if raw else b"\n"))
 
     def _warn(self, error: OSError) -> None:
@@ -182,6 +182,10 @@ class Streams:
         for buffer in self.buffers.values():
             buffer.close()
         silence()
+
+
+def _on_own_line(words: str, mid_line: bool) -> bytes:
+    return b"\n" + text.message(words) if mid_line else text.message(words)
 
 
 def silence() -> None:

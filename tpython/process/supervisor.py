@@ -41,7 +41,7 @@ class Supervisor:
         self.watched: dict[int, Callable[[], None]] = {}
         self.why_stopped = ""
         self.interrupted = self.forced = self.suspended = self.ranked = self.children = False
-        self.on_suspend: Callable[[bool], object] = bool
+        self.on_suspend: Callable[[bool], None] | None = None
         # For a job on several servers. It gets what front.py would tell a keeper.
         self.tell_other_nodes: Callable[[int], None] | None = None
         self.on_tick: list[Callable[[], None]] = []  # Twice a second while the job runs.
@@ -201,7 +201,7 @@ class Supervisor:
                 self.tell_other_nodes(front.SUSPEND if wanted else front.RESUME)
             job = [process for process in tree.family(self.helpers) if process not in self.paused]
             tree.send(job, signal.SIGSTOP if wanted else signal.SIGCONT)
-            if self.main:
+            if self.main and self.on_suspend:
                 self.on_suspend(wanted)
 
     def _pass_on(self, number: int) -> None:

@@ -1,4 +1,7 @@
-"""Find and signal a job's processes, and no others."""
+"""Find and signal a job's processes, and no others.
+
+What a launch or every keeper needs is read straight from /proc, since psutil is slow to import.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +14,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from tpython.base.environment import JOB_ID, RUN_TAG
+from tpython.base.files import read_if_there
 
 if TYPE_CHECKING:
     from psutil import Process
@@ -29,11 +33,7 @@ def adopt_orphans() -> None:
 
 def stat(pid: int) -> list[bytes]:
     """The fields of /proc/PID/stat that follow the name; none if it has gone."""
-    try:
-        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
-            return file.read().rpartition(b")")[2].split()
-    except OSError:
-        return []
+    return read_if_there(f"/proc/{pid}/stat").rpartition(b")")[2].split()
 
 
 def birth(pid: int) -> str:
@@ -56,9 +56,7 @@ def is_stopped(pid: int) -> bool:
 
 @cache
 def boot_id() -> str:
-    with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
-        return file.read(8)
-    return ""
+    return read_if_there("/proc/sys/kernel/random/boot_id")[:8].decode()
 
 
 def signal_if_same(pid: int, born: str, number: int) -> bool:
@@ -85,11 +83,11 @@ def children(pid: int) -> list[int]:
     found: list[int] = []
     with suppress(OSError):
         if not os.path.exists(f"/proc/{pid}/task/{pid}/children"):  # Not every kernel has it.
-            everyone = (int(name) for name in os.listdir("/proc") if name.isdigit())
-            return [other for other in everyone if stat(other)[1:2] == [b"%d" % pid]]
+            import psutil
+
+            return [other for other in psutil.pids() if stat(other)[1:2] == [b"%d" % pid]]
         for thread in os.listdir(f"/proc/{pid}/task"):
-            with suppress(OSError), open(f"/proc/{pid}/task/{thread}/children", "rb", 0) as file:
-                found += map(int, file.read().split())
+            found += map(int, read_if_there(f"/proc/{pid}/task/{thread}/children").split())
     return found
 
 
@@ -102,28 +100,26 @@ def descendants(pid: int, spare: Collection[int] = ()) -> Iterator[int]:
 
 def script_under(keeper: int, *, ranked: bool) -> int | None:
     """The pid of the script that a keeper runs. Rank 0's is the child of its rank.sh."""
-    leaders = (pid for pid in children(keeper) if stat(pid)[2:4] == [b"%d" % pid, b"%d" % keeper])
-    main = next(leaders, None)
-    for shim in children(main) if main and ranked else ():
-        with suppress(OSError), open(f"/proc/{shim}/environ", "rb") as file:
-            if b"LOCAL_RANK=0" in file.read().split(b"\0"):
+    import psutil
+
+    with suppress(OSError, psutil.Error):
+        own_group = (pid for pid in children(keeper) if os.getpgid(pid) == pid)
+        main = next((pid for pid in own_group if os.getsid(pid) == keeper), None)
+        if not (main and ranked):
+            return main
+        for shim in children(main):
+            if psutil.Process(shim).environ().get("LOCAL_RANK") == "0":
                 return next(iter(children(shim)), None)
-    return None if ranked else main
+    return None
 
 
 def _words(pid: int) -> list[str]:
-    try:
-        with open(f"/proc/{pid}/cmdline", "rb", buffering=0) as file:
-            return os.fsdecode(file.read(16384)).split("\0")[:-1]
-    except OSError:
-        return []
+    return os.fsdecode(read_if_there(f"/proc/{pid}/cmdline")).split("\0")[:-1]
 
 
 def program_of(pid: int) -> str:
     """Empty if the process is hidden, or has gone."""
-    with suppress(OSError), open(f"/proc/{pid}/comm", errors="replace") as file:
-        return file.read().strip()
-    return ""
+    return read_if_there(f"/proc/{pid}/comm").decode(errors="replace").strip()
 
 
 def name_of(pid: int) -> str:
@@ -165,14 +161,12 @@ def family(spare: Iterable[int] = ()) -> dict[Process, int]:
 
     inside, spared, found = {os.getpid()}, set(spare), {}
     for process in psutil.Process().children(recursive=True):
-        fields = stat(process.pid)
-        if not fields or int(fields[1]) not in inside or process.pid in spared:
-            continue
-        if not _is_apart(process.pid):
-            inside.add(process.pid)
-            # A process whose first thread has ended looks like a zombie while its others run.
-            if fields[0] != b"Z" or int(fields[17]) > 1:
-                found[process] = int(fields[1])
+        with suppress(psutil.Error), process.oneshot():
+            if process.ppid() in inside and not (process.pid in spared or _is_apart(process.pid)):
+                inside.add(process.pid)
+                # A process whose first thread has ended looks like a zombie while its others run.
+                if process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
+                    found[process] = process.ppid()
     return found
 
 
@@ -185,10 +179,7 @@ def send(processes: Iterable[Process], number: int) -> None:
 
 
 def end_all(grace: float, find: Callable[[], Iterable[Process]] = family) -> None:
-    """Send TERM, and after `grace` KILL, until `find` finds no process.
-
-    By default, no descendant.
-    """
+    """End the processes that `find` lists: TERM at once, and KILL after `grace` seconds."""
     deadline = time.monotonic() + grace
     send(left := find(), signal.SIGTERM)
     send(left, signal.SIGCONT)

@@ -14,7 +14,7 @@ from tpython.jobs import health, usage
 from tpython.jobs.health import Sample
 from tpython.jobs.records import Job, Usage
 from tpython.process import sampling, tree
-from tpython.process.sampling import Reading
+from tpython.process.sampling import Counters
 from tpython.process.supervisor import Supervisor
 
 # The parts of a core that reading the threads, and measuring shared memory, may take.
@@ -33,7 +33,7 @@ class HealthWatch:
         self.job, self.supervisor, self.meter, self.claim = job, supervisor, meter, claim
         self.seconds = window
         self.window: deque[Sample] = deque()
-        self.before: tuple[float, Reading, int] | None = None
+        self.before: tuple[float, Counters, int] | None = None
         self.rivals: dict[int, float] = {}
         self.told: set[str] = set()
         self.peak_mib = self.memory_due = self.idle_since = 0.0
@@ -48,18 +48,17 @@ class HealthWatch:
         elif self.before:
             then, earlier, moved_then = self.before
             self.window.append(self._between(earlier, reading, now - then, moved != moved_then))
-            while (
-                sum(sample.seconds for sample in self.window) - self.window[0].seconds
-                >= (self.seconds)
-                and len(self.window) > 3
-            ):
+            while len(self.window) > 3 and self._span_without_oldest() >= self.seconds:
                 self.window.popleft()
         self.before, cost = (now, reading, moved), time.thread_time() - began
         self._measure_memory(reading)
         self._report()
         return min(self.seconds / 4, cost / _FOR_THREADS)
 
-    def _between(self, earlier: Reading, now: Reading, seconds: float, printed: bool) -> Sample:
+    def _span_without_oldest(self) -> float:
+        return sum(sample.seconds for sample in self.window) - self.window[0].seconds
+
+    def _between(self, earlier: Counters, now: Counters, seconds: float, printed: bool) -> Sample:
         ran, waited = [0.0], 0.0
         for tid, (on_cpu, waiting) in now.threads.items():
             before = earlier.threads.get(tid, (0, 0))
@@ -67,15 +66,14 @@ class HealthWatch:
             waited += max(0, waiting - before[1])
         running = max(sum(ran), now.cpu_time - earlier.cpu_time)
         busy = sum(now.busy.get(cpu, 0) - earlier.busy.get(cpu, 0) for cpu in now.cpus)
-        times = (running, waited, max(ran), max(0, busy - running))
         quiet = not printed and running < 0.02 * seconds
         sample = Sample(
             seconds,
             max(1, len(now.cpus)),
-            running=times[0] / seconds,
-            waiting=times[1] / seconds,
-            busiest=times[2] / seconds,
-            others=times[3] / seconds,
+            running=running / seconds,
+            waiting=waited / seconds,
+            busiest=max(ran) / seconds,
+            others=max(0, busy - running) / seconds,
             blocked=now.blocked,
             gpu_load=self.meter.whole_load if self.meter else None,
             printed=printed,
@@ -86,13 +84,13 @@ class HealthWatch:
             return sample
         return sample._replace(rivals=self._name_rivals(now, seconds))
 
-    def _is_at_prompt(self, reading: Reading) -> bool:
+    def _is_at_prompt(self, reading: Counters) -> bool:
         """A line editor waits in select, so it is known by its unfinished line."""
         line = self.supervisor.streams.tail.rpartition(b"\n")[2].lstrip(b"\r")
         asks = self.supervisor.terminal is not None and line.endswith(b" ") and b"\r" not in line
         return asks or (self.job.foreground and any(map(sampling.reads_stdin, reading.pids)))
 
-    def _name_rivals(self, reading: Reading, seconds: float) -> tuple[str, ...]:
+    def _name_rivals(self, reading: Counters, seconds: float) -> tuple[str, ...]:
         before, self.rivals = self.rivals, dict(sampling.others_on(reading.cpus, reading.pids))
         used = {pid: self.rivals[pid] - before[pid] for pid in self.rivals.keys() & before.keys()}
         names = []
@@ -102,7 +100,7 @@ class HealthWatch:
                     names.append(f"{user_name(tree.owner(pid))}'s {tree.name_of(pid)}")
         return tuple(names)
 
-    def _measure_memory(self, reading: Reading) -> None:
+    def _measure_memory(self, reading: Counters) -> None:
         if len(reading.pids) == 1:
             self.peak_mib = max(self.peak_mib, reading.resident_mib)
         elif reading.resident_mib > self.peak_mib and time.monotonic() >= self.memory_due:
@@ -120,7 +118,7 @@ class HealthWatch:
         self.told |= kinds
         idle = "gpu_idle" in kinds
         if self.claim and (idle or self.idle_since):
-            self.idle_since = (self.idle_since or time.time() - self.seconds) * idle
+            self.idle_since = (self.idle_since or time.time() - self.seconds) if idle else 0
             self.claim.mark_idle(self.idle_since)
         loads = [sample.gpu_load for sample in window if sample.gpu_load is not None]
         now = Usage(

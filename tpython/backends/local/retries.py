@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from topology import driver
 from tpython.backends.local import hints
 from tpython.backends.local.monitor import Monitor
 from tpython.backends.local.start import Ready, Start
@@ -23,14 +24,6 @@ from tpython.workspace import configs
 
 if TYPE_CHECKING:
     from psutil import Process
-
-_OUT_OF_MEMORY = (
-    b"CUDA out of memory",
-    b"CUDA error: out of memory",
-    b"CUDA_ERROR_OUT_OF_MEMORY",
-    b"CUBLAS_STATUS_ALLOC_FAILED",
-    b"RESOURCE_EXHAUSTED",
-)
 
 
 class Ending(NamedTuple):
@@ -75,9 +68,9 @@ def run(
         staying = supervisor.end_leftovers(lambda pids: meter.holders(start.machine.gpus, pids))
         supervisor.streams.flush()
         output, damage = supervisor.streams.tail, files.damage() if files else ""
-        stopped = supervisor.why_stopped or "interrupted" * bool(
-            supervisor.interrupted and exit_code
-        )
+        stopped = supervisor.why_stopped
+        if not stopped and supervisor.interrupted and exit_code:
+            stopped = "interrupted"
         stopped = "" if nodes and nodes.has_failed else stopped
         crowded = exit_code and not stopped and _was_crowded_out(start, monitor, output)
         if not exit_code or stopped or crowded or damage or attempt > request.retries:
@@ -103,10 +96,9 @@ def run(
             "queued", "", {**fields, "alone": True, "pid": 0, "gpus": (), "started": 0}, staying
         )
     state = "killed" if stopped else "failed" if exit_code else "succeeded"
-    reason = stopped + ", and killed when the grace time ran out" * bool(
-        stopped and supervisor.forced
-    )
-    return Ending(state, reason, fields | {"exit_code": exit_code}, staying)
+    if stopped and supervisor.forced:
+        stopped += ", and killed when the grace time ran out"
+    return Ending(state, stopped, fields | {"exit_code": exit_code}, staying)
 
 
 def _spawn(supervisor: Supervisor, ready: Ready) -> None:
@@ -156,7 +148,7 @@ def _was_crowded_out(start: Start, monitor: Monitor, last_output: bytes) -> bool
     if job.request.gpu_mem != "auto" or job.alone or job.foreground:
         return False
     company = start.grant.had_company or (monitor.meter is not None and monitor.meter.had_company)
-    return company and any(sign in last_output for sign in _OUT_OF_MEMORY)
+    return company and driver.says_out_of_memory(last_output)
 
 
 def _first_failure(path: str) -> int:

@@ -25,7 +25,7 @@ class SlurmBackend:
         return tracking.refresh(jobs)
 
     def locate(self, job: Job) -> Whereabouts:
-        reason = job.reason or "until released" * (job.state == "held")
+        reason = job.reason or ("until released" if job.state == "held" else "")
         return Whereabouts(reason, None, job.slurm_id and f"SLURM {job.slurm_id}")
 
     def kill(self, jobs: Sequence[Job], grace: float | None, reason: str) -> None:

@@ -158,5 +158,7 @@ def sets_cpus(partitions: str, gpus: int, env: Mapping[str, str]) -> bool:
     listed = call(["scontrol", "--oneliner", "--all", "show", "partition"], env).out.splitlines()
     signs = [f"PartitionName={name} " if name else " Default=YES" for name in names]
     chosen = [line for line in listed if any(sign in line for sign in signs)]
-    decides = "select/linear|OverSubscribe=EXCLUSIVE" + "|DefCpuPerGPU=[1-9]" * bool(gpus)
+    decides = "select/linear|OverSubscribe=EXCLUSIVE"
+    if gpus:
+        decides += "|DefCpuPerGPU=[1-9]"
     return bool(chosen) and all(re.search(decides, config + line) for line in chosen)

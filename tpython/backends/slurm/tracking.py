@@ -31,7 +31,7 @@ _ENDED = {
 _say_once = cache(text.say)
 
 
-class Status(NamedTuple):
+class ScriptReport(NamedTuple):
     """What a job's script has written. `last` is its latest word."""
 
     last: str = ""
@@ -43,14 +43,14 @@ class Status(NamedTuple):
     preempted: bool = False
 
 
-def read_status(job: Job) -> Status:
-    status = Status()
+def read_status(job: Job) -> ScriptReport:
+    status = ScriptReport()
     with suppress(OSError), open(f"{job.folder}/status", errors="replace") as file:
         for fields in map(str.split, file):
             with suppress(ValueError, IndexError):
                 at, word = float(fields[1]), fields[2]
                 if word == "running":
-                    status = Status(word, status.started or at, 0, status.attempts + 1)
+                    status = ScriptReport(word, status.started or at, 0, status.attempts + 1)
                 elif word.endswith("exit"):
                     status = status._replace(last=word, ended=at, exit_code=int(fields[3]))
                 elif word == "preempted":
@@ -60,21 +60,21 @@ def read_status(job: Job) -> Status:
     return status
 
 
-class Verdict(NamedTuple):
+class TrueState(NamedTuple):
     state: str
     reason: str = ""
     exit_code: int | None = None
 
 
-def judge(job: Job, entry: Entry | None, status: Status, blocker: int = 0) -> Verdict:
+def judge(job: Job, entry: Entry | None, status: ScriptReport, blocker: int = 0) -> TrueState:
     """The job's true state. `entry` is None once SLURM has forgotten; `blocker` is a failed job."""
     if entry and entry.state in _WAITING:
         held = re.search("(?i)^JobH[eo]ld|requeued.*held", entry.reason) or entry.state != "PENDING"
         reason = "" if entry.reason in ("None", "JobHeldUser") else entry.reason
-        return Verdict("held" if held and entry.state != "REQUEUED" else "queued", reason)
+        return TrueState("held" if held and entry.state != "REQUEUED" else "queued", reason)
     if entry and entry.state not in _ENDED:
         ran = entry.state != "COMPLETING" or status.last
-        return Verdict("running") if ran else Verdict(job.state, job.reason)
+        return TrueState("running") if ran else TrueState(job.state, job.reason)
     state, reason = _ENDED[entry.state] if entry else ("", "")
     if blocker and not status.last:
         state, reason = "skipped", f"job {blocker} did not succeed"
@@ -91,8 +91,8 @@ def judge(job: Job, entry: Entry | None, status: Status, blocker: int = 0) -> Ve
     elif not state:
         state, reason = "killed", "cancelled while it waited"
     elif state == "failed" and not status.last:
-        return Verdict(state, "it did not start: can its node see these folders?", CANNOT_START)
-    return Verdict(state, reason, status.exit_code)
+        return TrueState(state, "it did not start: can its node see these folders?", CANNOT_START)
+    return TrueState(state, reason, status.exit_code)
 
 
 def refresh(jobs: Sequence[Job]) -> list[Job]:
@@ -122,11 +122,8 @@ def update(job: Job, entry: Entry | None) -> Job:
     status = read_status(job)
     over = not status.last and (not entry or entry.state in _ENDED)
     state, reason, exit_code = judge(job, entry, status, _blocker(job) if over else 0)
-    if not job.finished and (state, reason, status.attempts) == (
-        job.state,
-        job.reason,
-        job.attempts,
-    ):
+    unchanged = (state, reason, status.attempts) == (job.state, job.reason, job.attempts)
+    if unchanged and not job.finished:
         return job
     fields: dict[str, Any] = {"started": status.started, "attempts": status.attempts}
     with lifecycle.own(job.id, paths.CLUSTER) as owned:

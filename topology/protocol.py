@@ -1,0 +1,78 @@
+"""What tpython asks of a GPU driver, whichever vendor's it is."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+
+class DriverError(Exception):
+    """A GPU driver is installed but does not work."""
+
+
+class Gpu(NamedTuple):
+    """What stays the same about a GPU. `problem` says why it cannot be used, if it cannot.
+
+    A `sick` one may be left out when the vendor's runtime numbers the GPUs.
+    """
+
+    index: int  # type: ignore[assignment]  # Hides tuple.index.
+    name: str = "unknown"
+    uuid: str = ""
+    pci: str = ""
+    memory_mib: int | None = None
+    exclusive: bool = False
+    problem: str = ""
+    sick: bool = False
+    reserved_mib: int = 0  # The part of the memory that the driver keeps for itself.
+    vendor: str = "nvidia"
+
+
+class GpuProcess(NamedTuple):
+    pid: int
+    memory_mib: int | None
+
+
+class Activity(NamedTuple):
+    """What a GPU is doing now. `processes` is None when the driver would not say."""
+
+    used_mib: int | None = None
+    processes: tuple[GpuProcess, ...] | None = None
+    graphics: tuple[GpuProcess, ...] = ()
+    drivers_mib: int = 0  # How much of `used_mib` may be the driver's own.
+
+
+# For each ordered pair of GPUs that has one, XGMI or a label of `nvidia-smi topo -m` (NV12, SYS).
+Links = dict[tuple[int, int], str]
+
+
+class Driver(Protocol):
+    """Each GPU and each question may fail alone. The answer is then None, or empty."""
+
+    def gpus(self) -> tuple[Gpu, ...]:
+        """Every GPU, in the order of the vendor's own tool. Raises DriverError."""
+
+    def activity(self, index: int) -> Activity: ...
+
+    def processes(self, index: int) -> tuple[GpuProcess, ...] | None: ...
+
+    def load(self, index: int) -> int | None:
+        """The whole GPU's utilisation, in percent."""
+
+    def process_loads(self, index: int, since: float) -> dict[int, int] | None:
+        """Each process's utilisation since a Unix time."""
+
+    def links(self, among: tuple[Gpu, ...]) -> Links: ...
+
+    def near_cpus(self, index: int, highest_cpu: int) -> frozenset[int]: ...
+
+    def driver_version(self) -> str | None: ...
+
+    def environment(self, gpus: Sequence[int], env: Mapping[str, str]) -> dict[str, str]:
+        """The variables that show a job with `env` only these GPUs. Raises DriverError."""
+
+    def inherited(self, env: Mapping[str, str]) -> tuple[str, str | None]:
+        """The variable through which `env` chooses GPUs, and its choice in our numbers, if set."""
+
+    def let_go(self) -> None:
+        """Close the driver, so that a GPU can be reset. The next question opens it again."""
