@@ -17,16 +17,7 @@ def test_the_script_waits_for_no_heavy_import(me):
         line.rpartition("|")[2].strip() for line in trace.split("tpython: job")[0].splitlines()
     }
     assert "pynvml" in imported
-    assert imported.isdisjoint(
-        {
-            "rich",
-            "git",
-            "psutil",
-            "apprise",
-            "tarfile",
-            "dataclasses",
-        }
-    )
+    assert imported.isdisjoint({"rich", "psutil", "apprise", "tarfile", "dataclasses"})
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -57,7 +48,7 @@ def test_installed_elsewhere_it_runs_the_main_job_in_another_environments_python
     ).finish()
     # Its dependencies, and no torch: that is in the environment on PATH alone.
     (packages,) = venv.glob("lib/*/site-packages")
-    for name in ("pynvml.py", "psutil", "git", "gitdb", "smmap"):
+    for name in ("pynvml.py", "psutil"):
         (packages / name).symlink_to(PACKAGES / name)
     shutil.copy(REPOSITORY / "examples/TrainSSL2.py", me.project)
     job = me.spawn(venv / "bin/tpython_ddp4", "--gpus", 0, 1, 2, 3, "TrainSSL2.py", "--lr", "1e-3")
