@@ -5,8 +5,7 @@ from contextlib import suppress
 from functools import cache
 
 from topology import nvml, sysfs
-from topology.protocol import Driver, Gpu
-from topology.protocol import DriverError as DriverError
+from topology.protocol import Driver, DriverError, Gpu
 
 # The variables through which any vendor's GPUs are chosen.
 DEVICE_VARIABLES = (
@@ -46,6 +45,11 @@ def has_gpu_open(pid: int) -> bool:
         mapped = file.read()
         return any(device in mapped for device in _DEVICE_FILES)
     return False
+
+
+def names_slices(choice: str | None) -> bool:
+    """Whether an inherited choice of GPUs names MIG slices, which tpython does not hand out."""
+    return "MIG-" in (choice or "")
 
 
 def says_out_of_memory(output: bytes) -> bool:

@@ -54,6 +54,13 @@ def _call(subject: Hashable, seconds: float, work: Callable[[], _T]) -> _T:
     return results[0]
 
 
+def _broken(why: object) -> DriverError:
+    return DriverError(
+        f"the NVIDIA driver does not work (NVML: {why}).\n"
+        "Check it with nvidia-smi; after a driver upgrade, reboot."
+    )
+
+
 @cache
 def _session(pid: int) -> Any:
     """pynvml, initialised for this process, or None on a machine without the driver."""
@@ -62,11 +69,11 @@ def _session(pid: int) -> Any:
     try:
         _call("start", _PATIENCE_AT_START, pynvml.nvmlInit)
     except TimeoutError:
-        raise DriverError("it does not answer") from None
+        raise _broken("it does not answer") from None
     except pynvml.NVMLError as error:
         if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
             return None
-        raise DriverError(str(error)) from None
+        raise _broken(error) from None
     return pynvml
 
 
@@ -137,7 +144,7 @@ def gpus() -> tuple[Gpu, ...]:
     try:
         count = nvml.nvmlDeviceGetCount()
     except nvml.NVMLError as error:
-        raise DriverError(str(error)) from None
+        raise _broken(error) from None
     silent = (Gpu(index, problem="does not answer", sick=True) for index in range(count))
     _last_seen[:] = [_in_time(gpu.index, gpu, _describe) for gpu in silent]
     return tuple(_last_seen)

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 
 class DriverError(Exception):
-    """A GPU driver is installed but does not work."""
+    """A GPU driver does not work, or cannot do what is asked. A second line may give the fix."""
 
 
 class Gpu(NamedTuple):
@@ -44,6 +44,16 @@ class Activity(NamedTuple):
 
 # For each ordered pair of GPUs that has one, XGMI or a label of `nvidia-smi topo -m` (NV12, SYS).
 Links = dict[tuple[int, int], str]
+_PCIE = ("SYS", "NODE", "PHB", "PXB", "PIX")
+
+
+def link_strength(label: str | None) -> int:
+    """The faster the link, the higher the number. An unknown link has 0."""
+    if label == "XGMI":
+        return len(_PCIE) + 1
+    if label and label.startswith("NV"):
+        return len(_PCIE) + int(label[2:])
+    return _PCIE.index(label) + 1 if label in _PCIE else 0
 
 
 class Driver(Protocol):

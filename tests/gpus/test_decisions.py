@@ -6,7 +6,7 @@ from itertools import combinations
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from topology.protocol import Gpu
+from topology.protocol import Gpu, link_strength
 from tpython.gpus import admission, claims, packing, picking
 from tpython.gpus.admission import GpuNeed
 from tpython.gpus.claims import Booking, Claim, Waiter
@@ -34,7 +34,7 @@ def test_no_free_set_has_better_links_than_the_one_picked(case, in_order):
     links, free, count = case
 
     def quality(gpus):
-        return sorted(picking.strength(links[pair]) for pair in combinations(gpus, 2))
+        return sorted(link_strength(links[pair]) for pair in combinations(gpus, 2))
 
     picked = picking.pick([free], count, links, in_order=in_order)
     assert len(set(picked) & set(free)) == count

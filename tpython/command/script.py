@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from tpython.command.shell import assignments, join, quote
 from tpython.model import Plan
 
-# Stands in a plan for a workspace that the script is yet to make.
+# In a plan, a placeholder for the workspace's path, which is known only when the script runs.
 WORKSPACE = "/@tpython-workspace@"
 
 
 def word(value: str) -> str:
-    """Like `quote`, for a word that may hold the stand-in."""
+    """Like `quote`, for a word that may hold the WORKSPACE placeholder."""
     return (
         '"$workspace"'.join(quote(part) if part else "" for part in value.split(WORKSPACE)) or "''"
     )

@@ -25,21 +25,21 @@ class GpuNeed(NamedTuple):
     force: bool = False
     joins_own: bool = False
     cpus: int = 0  # How many CPUs of those GPUs it takes, if not all.
-    reservation: int = 0  # The job of ours whose claim it passes over.
+    reservation: int = 0  # The reservation that it runs on, whose claim is no obstacle.
 
     def may_pass(self, claim: Claim) -> bool:
         return 0 < self.reservation == claim.job and claim.uid == os.getuid()
 
 
 class Verdict(NamedTuple):
-    """The GPUs, or why there are none. With GPUs, `reason` is a notice."""
+    """The GPUs that a job gets. `reason` says why it gets none, or else warns the user."""
 
     gpus: tuple[int, ...] | None
     reason: str = ""
 
 
 def in_turn(waiters: Iterable[Waiter]) -> list[Waiter]:
-    """Each user's next job by how long it has been next, and then everyone's others."""
+    """Each user's next job comes first, the longest waiting at the front. The rest follow."""
     return sorted(waiters, key=lambda w: (not w.turn, w.turn or w.since, w.since, w.tag))
 
 

@@ -18,7 +18,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 from tpython.base import paths, store, typed_json
 from tpython.base.text import printable
 
-# Added to the uid of our namesake in another container, who is another person. Both are often root.
+# Added to a uid from another container that equals ours: it is another person, often also root.
 ELSEWHERE = 1 << 32
 
 

@@ -58,7 +58,7 @@ def tenants(views: Sequence[GpuUsage], loads: Sequence[int | None]) -> list[list
 
 
 def _idle_record(holder: Holder, earlier: list[float] | None, now: float) -> list[float]:
-    """Since when it is idle, when it was seen so, and its CPU time then."""
+    """What idle.json keeps of a process: idle since when, last seen when, and its CPU time."""
     cpu_time = sampling.cpu_time(holder.pid)
     since, seen, cpu_then = earlier or (now, now, cpu_time)
     slept = holder.uid is not None and cpu_time - cpu_then <= _NEXT_TO_NO_CPU * (now - seen)

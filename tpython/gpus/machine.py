@@ -15,7 +15,7 @@ from tpython.model import Settings
 
 
 class BrokenDriverError(TpythonError):
-    """Never a reason to run on the CPU quietly."""
+    """The GPU driver does not work. A job is then refused, and never quietly run on the CPU."""
 
 
 def allowed_cpus() -> str:
@@ -27,10 +27,7 @@ _looked_at = [0.0]
 
 
 def look_again() -> bool:
-    """Forget what is known of the GPUs, since one may have been repaired.
-
-    False if it is too soon.
-    """
+    """Forget what is known of the GPUs, in case one was repaired. False if it is too soon."""
     if time.monotonic() - _looked_at[0] < 2:
         return False
     _looked_at[0] = time.monotonic()
@@ -48,11 +45,8 @@ def read_hardware(with_gpus: bool = True) -> Hardware:
     try:
         return machine.read_hardware(root, cores, driver.current().gpus() if with_gpus else ())
     except DriverError as error:
-        raise BrokenDriverError(
-            f"the NVIDIA driver does not work (NVML: {error}).",
-            "Check it with nvidia-smi; after a driver upgrade, reboot. "
-            "To run on the CPU, add --gpus none.",
-        ) from None
+        cause, _, fix = str(error).partition("\n")
+        raise BrokenDriverError(cause, f"{fix} To run on the CPU, add --gpus none.") from None
 
 
 @cache

@@ -16,7 +16,7 @@ _MOST = 2000
 
 
 class Key(NamedTuple):
-    """A family is one script, or one sweep, in one directory."""
+    """Digests of a command, and of its family: one script or sweep in one directory."""
 
     family: str
     command: str

@@ -5,18 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from itertools import combinations
 
-from topology.protocol import Links
+from topology.protocol import Links, link_strength
 
-_PCIE = ("SYS", "NODE", "PHB", "PXB", "PIX")
 Quality = tuple[int, ...]
-
-
-def strength(label: str | None) -> int:
-    if label == "XGMI":
-        return len(_PCIE) + 1
-    if label and label.startswith("NV"):
-        return len(_PCIE) + int(label[2:])
-    return _PCIE.index(label) + 1 if label in _PCIE else 0
 
 
 def pick(
@@ -28,7 +19,7 @@ def pick(
     earliest wins if `in_order`, and otherwise the one that takes the fewest good links from the
     GPUs that stay free.
     """
-    weight = {pair: strength(label) for pair, label in links.items()}
+    weight = {pair: link_strength(label) for pair, label in links.items()}
     best: tuple[tuple[Quality, Quality], tuple[int, ...]] | None = None
     for free in groups:
         for chosen in _sets(free, count, weight):

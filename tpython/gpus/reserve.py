@@ -38,7 +38,7 @@ class Overview(NamedTuple):
     waiters: list[Waiter]
 
     def for_need(self, need: GpuNeed) -> Overview:
-        """To a reservation's jobs, its GPUs are as good as free, and are kept for nobody."""
+        """A job that runs on a reservation sees the reserved GPUs as free, with nobody waiting."""
         claims = {claim for view in self.views for claim in view.claims if need.reservation}
         if not any(map(need.may_pass, claims)):
             return self
@@ -46,7 +46,7 @@ class Overview(NamedTuple):
 
 
 class GpuReserver:
-    """Reserve GPUs, or publish that a job is waiting for them. It has one such request at most."""
+    """Reserves GPUs, or publishes that a job waits for them. Only one job waits at a time."""
 
     def __init__(self, gpus: tuple[Gpu, ...]) -> None:
         self.use(gpus)
@@ -66,10 +66,7 @@ class GpuReserver:
     def decide(
         self, need: GpuNeed, overview: Overview, own_ahead: Sequence[Waiter] = ()
     ) -> Verdict:
-        """Choose GPUs that are not kept for earlier waiters.
-
-        `own_ahead` are our own earlier ones.
-        """
+        """Choose GPUs that are not kept for earlier waiters, of which `own_ahead` are ours."""
         overview = overview.for_need(need)
         ahead = admission.in_turn(overview.waiters)
         if self.waiter and not own_ahead:
@@ -156,7 +153,7 @@ def offer(need: GpuNeed, verdict: Verdict, overview: Overview, machine: Machine)
     notes = [verdict.reason]
     if sick := [gpu for gpu in machine.gpus if gpu.sick and gpu.index < max(gpus, default=0)]:
         notes.append(
-            f"GPU {sick[0].index} {sick[0].problem}, which may shift CUDA's numbers. "
+            f"GPU {sick[0].index} {sick[0].problem}, which may shift the GPUs' numbers. "
             "So the job is given its GPUs by UUID."
         )
     if (got := sum(len(core.cpus) for share in shares for core in share)) < need.cpus:

@@ -26,10 +26,7 @@ _OPEN = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 
 
 class Published:
-    """A claim or request of ours.
-
-    `fds` hold its lock, and keep systemd from removing its folder.
-    """
+    """Our claim or request. `fds` hold its lock, and keep systemd from removing its folder."""
 
     def __init__(self, path: str, fds: tuple[int, int]) -> None:
         self.path, self.fds = path, fds
@@ -49,7 +46,7 @@ class Published:
         return False
 
     def refresh(self) -> None:
-        """Show that a request is still meant."""
+        """Touch a request, since others ignore one that is older than STALE_AFTER."""
         self.restore()
         with suppress(OSError):
             os.utime(self.fds[0])
@@ -92,7 +89,7 @@ class SharedFolder:
         self.dead: set[tuple[str, int]] = set()
 
     def folders(self) -> list[str]:
-        """Everyone's, and the private one that stands in where the shared folder cannot be used."""
+        """Every user's folder, and the private one that we use if the shared one is unusable."""
         found = [f"{paths.host()}/claims"]
         with suppress(OSError):
             found += [f"{self.root}/{n}" for n in os.listdir(self.root) if n.startswith("tpython-")]

@@ -44,7 +44,7 @@ def granted_elsewhere(request: Request, context: Context) -> int | None:
     visible = _inherited(context) or ""
     in_slurm = "SLURM_JOB_ID" in context.env
     if wants_no_gpu(request, context) or not (
-        in_slurm or ("MIG-" in visible and request.gpu_words is None)
+        in_slurm or (driver.names_slices(visible) and request.gpu_words is None)
     ):
         return None
     if request.gpu_words is not None:
@@ -74,7 +74,8 @@ def named_gpus(words: Sequence[str], gpus: Sequence[Gpu]) -> tuple[int, ...]:
             matches = [gpu.index for gpu in gpus if gpu.uuid.lower().startswith(entry.lower())]
             if len(matches) != 1:
                 raise usage(
-                    f"{entry} names {len(matches)} of this machine's GPUs.", "See `nvidia-smi -L`."
+                    f"{entry} names {len(matches)} of this machine's GPUs.",
+                    "Give more of the UUID, or an index.",
                 )
             found += matches
         else:
@@ -100,12 +101,12 @@ def need_of(request: Request, context: Context, machine: Machine) -> GpuNeed:
     if wants_no_gpu(request, context) or "SLURM_JOB_ID" in context.env:
         return NOTHING
     words, gpus = request.gpu_words, machine.gpus
-    if words is None and "MIG-" in (_inherited(context) or ""):
+    if words is None and driver.names_slices(_inherited(context)):
         return NOTHING
     if not gpus:
         return _without_gpus(request)
     booking = Booking(
-        0 if request.gpu_mem in (None, "auto") else int(request.gpu_mem or 0), request.per_gpu
+        0 if request.gpu_mem == "auto" else int(request.gpu_mem or 0), request.per_gpu
     )
     usable = context.settings.usable_gpu_mem
     foreground = not (request.queue or request.wait)
@@ -213,7 +214,7 @@ def _without_gpus(request: Request) -> GpuNeed:
     flag = "--gpus" if words else "--ngpus" if request.ngpus else "--gpu_type"
     if not (request.force or request.prints_only):
         raise TpythonError(
-            "GPUs are asked for, but this machine has none (no NVIDIA or AMD GPU was found).",
+            "GPUs are asked for, but this machine has none.",
             f"Leave out {flag} to run on the CPU, or add --force to run as if they were there.",
         )
     among = named_gpus(words, ()) if words else tuple(range(request.ngpus or request.ddp or 1))

@@ -11,7 +11,7 @@ from contextlib import suppress
 from resource import RUSAGE_CHILDREN, getrusage
 from typing import TYPE_CHECKING
 
-from topology.driver import DriverError
+from topology.protocol import DriverError
 from tpython.base import units
 from tpython.base.errors import TpythonError
 from tpython.gpus import packing, peaks
@@ -53,7 +53,7 @@ class Monitor:
         if key:
             self.slowest = max(0.02, min(1.0, self.slowest, settle / 8))
         started = time.monotonic()
-        due = started + 0.2 * (not booking.packs)
+        due = started if booking.packs else started + 0.2
 
         def check() -> bool:
             nonlocal booking, due
@@ -105,7 +105,7 @@ class Monitor:
         used, before = getrusage(RUSAGE_CHILDREN), self.used_before
         cores = (sum(used[:2]) - sum(before[:2])) / (time.monotonic() - self.began)
         # The kernel's figure is of the largest process that this keeper has ever had.
-        largest = used.ru_maxrss / 1024 * (used.ru_maxrss > before.ru_maxrss)
+        largest = used.ru_maxrss / 1024 if used.ru_maxrss > before.ru_maxrss else 0
         peak = round(max(largest, self.watch.peak_mib if self.watch else 0))
         return Usage(
             round(cores, 2), peak or None, self.meter.mean_whole_load if self.meter else None
@@ -130,7 +130,7 @@ class Monitor:
         self.checks.append(check)
 
     def configs(self, files: Sequence[str], *, frozen: bool) -> None:
-        how = " by a relative path" * frozen
+        how = " by a relative path" if frozen else ""
         for path in files:
             self.checks.append(self._config(path, stamp(path), how))
 
