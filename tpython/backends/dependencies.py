@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from tpython.backends import protocol
+from tpython.backends import lookup
 from tpython.base import store, text
 from tpython.jobs import leftovers, records, submissions
 
@@ -45,12 +45,9 @@ class Dependencies:
     def _look_at(self, job_id: int) -> Standing:
         try:
             job = records.read(job_id)
-            if (
-                time.time() - self.asked_at.get(job_id, 0)
-                > protocol.backend_of(job.host).look_every
-            ):
+            if time.time() - self.asked_at.get(job_id, 0) > lookup.backend_of(job.host).look_every:
                 self.asked_at[job_id] = time.time()
-                (job,) = protocol.refresh([job])
+                (job,) = lookup.refresh([job])
         except (FileNotFoundError, store.UnreadableError):
             return Standing(never=f"the record of job {job_id} cannot be read")
         if not job.finished or records.is_active(job):

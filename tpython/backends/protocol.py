@@ -1,14 +1,12 @@
-"""What every backend does, and which backend has a job."""
+"""What every backend does."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from tpython.base import paths
 from tpython.config.flags import Options
-from tpython.jobs import records
 from tpython.jobs.records import Job
 from tpython.model import Env, JobSpec, Request
 
@@ -39,10 +37,7 @@ class Submitter(Protocol):
     host: str  # Under which its jobs are recorded.
 
     def admit(self, spec: JobSpec, job_id: Callable[[], int]) -> tuple[tuple[int, ...], int]:
-        """Refuse a job that cannot run.
-
-        Returns the GPUs that it holds now, and how many it gets.
-        """
+        """Refuse a job that cannot run. Returns the GPUs that it holds, and how many it gets."""
 
     def submit(self, draft: Draft) -> Receipt: ...
 
@@ -92,32 +87,6 @@ def submitter_for(request: Request) -> Submitter:
     return ForegroundSubmitter()
 
 
-@cache
-def backend_of(host: str) -> Backend:
-    if host == paths.CLUSTER:
-        from tpython.backends.slurm.backend import SlurmBackend
-
-        return SlurmBackend()
-    from tpython.backends.local.backend import LocalBackend
-
-    return LocalBackend(host)
-
-
 def reachable_hosts() -> tuple[str, ...]:
     """The hosts whose jobs can be looked after from here."""
     return paths.hostname(), paths.CLUSTER
-
-
-def by_backend(jobs: Iterable[Job]) -> dict[Backend, list[Job]]:
-    groups: dict[Backend, list[Job]] = {}
-    for job in jobs:
-        groups.setdefault(backend_of(job.host), []).append(job)
-    return groups
-
-
-def refresh(jobs: Sequence[Job]) -> list[Job]:
-    """The same jobs, up to date."""
-    active = by_backend(filter(records.is_active, jobs))
-    fresh = {job.id: job for backend, own in active.items() for job in backend.refresh(own)}
-    # One that is no longer active may have ended since it was read.
-    return [fresh.get(job.id) or (job if job.finished else records.read(job.id)) for job in jobs]

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 
-from tpython.backends import protocol
+from tpython.backends import lookup, protocol
 from tpython.backends.protocol import Whereabouts
 from tpython.base import paths, store
 from tpython.base.errors import CANNOT_START, TpythonError
@@ -35,7 +35,7 @@ def current(job_ids: Iterable[int], problems: list[str] | None = None) -> Iterat
                     raise problem from None
                 if isinstance(error, TpythonError) or job_id in records.all_active():
                     problems.append(str(problem))
-        yield from protocol.refresh(jobs)
+        yield from lookup.refresh(jobs)
 
 
 def readable(job_ids: Iterable[int]) -> Iterator[Job]:
@@ -48,7 +48,7 @@ def own(job_ids: Iterable[int]) -> list[int]:
 
 
 def locate(job: Job) -> Whereabouts:
-    return protocol.backend_of(job.host).locate(job)
+    return lookup.backend_of(job.host).locate(job)
 
 
 def script_pid(job: Job) -> int | None:
@@ -67,7 +67,7 @@ def time_left(sweep: Submission, running: Sequence[Job], waiting: int) -> float 
         return None
     usual = sum(times) / len(times)
     rest = [max(0, usual - (time.time() - job.started)) for job in running]
-    return max(*rest, usual * bool(waiting), (sum(rest) + usual * waiting) / len(running))
+    return max(*rest, usual if waiting else 0, (sum(rest) + usual * waiting) / len(running))
 
 
 def unfinished_points(submission: Submission) -> tuple[list[Job], Counter[str]]:
@@ -76,7 +76,7 @@ def unfinished_points(submission: Submission) -> tuple[list[Job], Counter[str]]:
     The tally stands in for the records of the others. Version 1 has `.` for every unfinished job.
     """
     letters, jobs = submissions.tally(submission.token), list[Job]()
-    quick = protocol.backend_of(submission.host).keeps_tally
+    quick = lookup.backend_of(submission.host).keeps_tally
     counts: Counter[str] = Counter()
     for letter in {letter for letter in set(letters) if not letter.isupper()}:
         ids = [
@@ -88,7 +88,8 @@ def unfinished_points(submission: Submission) -> tuple[list[Job], Counter[str]]:
             )
             if not job.finished and records.is_active(job):
                 counts[job.state] += len(ids) - at if stands_for_rest else 1
-                jobs += [job] * (job.state == "running" or stands_for_rest or len(jobs) < 20)
+                if job.state == "running" or stands_for_rest or len(jobs) < 20:
+                    jobs.append(job)
             if stands_for_rest:
                 break
     return jobs, counts
@@ -103,9 +104,9 @@ def kill(job_ids: Sequence[int], grace: float | None, reason: str = "stopped by 
     while some := list(islice(unfinished, _AT_ONCE)):
         count += len(some)
         running += (job for job in some if job.state == "running")
-        for backend, jobs in protocol.by_backend(j for j in some if j.state != "running").items():
+        for backend, jobs in lookup.by_backend(j for j in some if j.state != "running").items():
             backend.kill(jobs, grace, reason)
-    for backend, jobs in protocol.by_backend(running).items():
+    for backend, jobs in lookup.by_backend(running).items():
         backend.kill(jobs, grace, reason)
     return count
 
@@ -116,7 +117,7 @@ def set_held(job_ids: Sequence[int], held: bool) -> int:
     count = 0
     while some := list(islice(others, _AT_ONCE)):
         count += sum(
-            backend.set_held(jobs, held) for backend, jobs in protocol.by_backend(some).items()
+            backend.set_held(jobs, held) for backend, jobs in lookup.by_backend(some).items()
         )
     return count
 
@@ -133,7 +134,7 @@ def wait(job_ids: Sequence[int], progress: Callable[[list[int]], bool] | None = 
     while True:
         # Looking closer finds a job whose keeper died, or which was cancelled from outside.
         if time.monotonic() - checked > pause:
-            backends = protocol.by_backend(current(left[:_AT_ONCE]))
+            backends = lookup.by_backend(current(left[:_AT_ONCE]))
             slowest = max((backend.look_every for backend in backends), default=1)
             checked = time.monotonic()
             pause = min(5 * slowest, 1 + (checked - started) / 20)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from itertools import islice
 
-from tpython.backends import protocol
+from tpython.backends import lookup
 from tpython.base.errors import TpythonError, usage
 from tpython.config.flags import Options
 from tpython.control import actions
@@ -33,10 +33,10 @@ def update(job_ids: Sequence[int], changes: Options) -> int:
     for job in examples.values():
         if "max_parallel" in changes and not job.point:
             raise usage(f"job {job.id} is no point of a sweep.", "Leave out --max_parallel.")
-        protocol.backend_of(job.host).check_update(job, changes)
+        lookup.backend_of(job.host).check_update(job, changes)
     waiting, count = filter(_waits, actions.current(job_ids)), 0
     while some := list(islice(waiting, 2000)):
-        for backend, jobs in protocol.by_backend(some).items():
+        for backend, jobs in lookup.by_backend(some).items():
             count += backend.update(jobs, changes)
     return count
 
