@@ -113,7 +113,9 @@ class Request(NamedTuple):
     @property
     def command(self) -> list[str]:
         """What was typed after tpython's flags."""
-        return [*["-m"] * (self.kind == "module"), *filter(None, [self.target]), *self.args]
+        if self.kind == "module":
+            return ["-m", self.target, *self.args]
+        return [self.target, *self.args] if self.target else list(self.args)
 
     @property
     def shape(self) -> "Request":

@@ -6,6 +6,7 @@ import os
 
 from topology import cpulist, driver, sysfs
 from topology.machine import Machine
+from topology.protocol import link_strength
 from tpython.base import text, units
 from tpython.cli import common
 from tpython.config import settings
@@ -96,9 +97,12 @@ def _draw(machine: Machine) -> None:
         for a in indices:
             row = tables.plain(f"{a:>3}", "bold")
             for label in (links.get((a, b), "-") for b in indices):
-                row += tables.plain(
-                    f"{label:>{width}}",
-                    "green" if label.startswith(("NV", "XGMI")) else "dim" * (label == "SYS"),
-                )
+                row += tables.plain(f"{label:>{width}}", _style_of(label))
             console.print(row, soft_wrap=True)
         console.print(tables.plain(_LEGENDS[machine.gpus[0].vendor], "dim"))
+
+
+def _style_of(link: str) -> str:
+    if link_strength(link) > link_strength("PIX"):  # Faster than any link over PCIe.
+        return "green"
+    return "dim" if link == "SYS" else ""

@@ -1,12 +1,17 @@
-"""Find why a job failed in the end of its output. No I/O happens here."""
+"""Find why a job failed, from the end of its output, and advise on what to do."""
 
 from __future__ import annotations
 
+import os
 import re
 import signal
+import time
+from collections import deque
 from typing import NamedTuple
 
-from tpython.base import text
+from tpython.base import files, text
+from tpython.config.flags import FLAGS
+from tpython.model import Request
 
 OUT_OF_MEMORY = "killed by the kernel for lack of memory"
 _RANK_EXIT = r"tpython: rank (\d+) exited with code (\d+)"
@@ -17,11 +22,37 @@ _FROM_A_PEER = (
     r"|DistNetworkError|gloo.*(broken pipe|read error)|failed to recv"
 )
 _FATAL = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGKILL, signal.SIGSEGV)
+_USAGE_ERROR = 2  # As argparse and click exit.
+_COMPLAINTS = (b"unrecognized arguments", b"no such option")
 
 
 class Failure(NamedTuple):
     cause: str
     rank: str = ""
+
+
+class OomWatch:
+    """Tells whether the kernel has lately killed a process for lack of memory.
+
+    The kernel's count is the whole machine's, so only the last minute is taken as evidence. A
+    process with hundreds of gigabytes can take that long to die.
+    """
+
+    def __init__(self) -> None:
+        self.counts, self.looked_at = deque([_oom_kills()], maxlen=7), time.monotonic()
+
+    def tick(self) -> None:
+        if time.monotonic() - self.looked_at > 10:
+            self.looked_at = time.monotonic()
+            self.counts.append(_oom_kills())
+
+    def has_struck(self) -> bool:
+        return _oom_kills() > self.counts[0]
+
+
+def _oom_kills() -> int:
+    words = files.read_if_there("/proc/vmstat").partition(b"\noom_kill ")[2].split()
+    return int(words[0]) if words else 0
 
 
 def find(output: str, exit_code: int, *, short_of_memory: bool = False) -> Failure:
@@ -91,3 +122,23 @@ def pattern_of(cause: str) -> str:
     if cause.startswith("exit code"):
         return cause
     return re.sub(r"0x[0-9a-f]+|(?<![A-Za-z\d])\d[\d.]*(e[-+]?\d+)?( [KMG]iB| bytes)?", "#", cause)
+
+
+def hint(request: Request, exit_code: int, last_output: bytes, failure: Failure) -> str:
+    """Which rank failed first, or what is wrong with the command line. It may be empty."""
+    script = request.target if request.kind == "script" else ""
+    if script.endswith(".sh") and b"SyntaxError" in last_output:
+        return f"Python ran {script}. For a shell, use: tpython exec bash {script}"
+    # The launcher's own report has buried it, and --quiet leaves out the closing line.
+    if failure.rank and exit_code != _USAGE_ERROR:
+        return f"rank {failure.rank} failed first" + (
+            f": {failure.cause}" if request.quiet else "."
+        )
+    if exit_code != _USAGE_ERROR:
+        return ""
+    lines = last_output.lower().splitlines()
+    refused = b" ".join(line for line in lines if any(sign in line for sign in _COMPLAINTS)).split()
+    ours = (a for a in request.args if a.startswith("--") and a[2:].partition("=")[0] in FLAGS)
+    if flag := next((arg for arg in ours if os.fsencode(arg) in refused), None):
+        return f"{flag} went to the script. If it is meant for tpython, put it before the script."
+    return ""

@@ -83,7 +83,7 @@ class Listener:
 
 
 class Viewer(front.Front):
-    """A front that can come and go. Only Ctrl-C and keys reach the job."""
+    """The front of `tpython attach`. Only keys and Ctrl-C reach the job, so it can leave."""
 
     def __init__(self, line: socket.socket, master: int | None) -> None:
         both = os.isatty(0) and os.isatty(1)

@@ -50,7 +50,10 @@ class Front:
         timeout = 0.2 if self.keyboard and not typing else None
         ready, writable, _ = select.select(readers, writers, [], timeout)
         for typed in self.interrupts.take():
-            self._on_ctrl_c() if typed else self._tell(signal.SIGINT)
+            if typed:
+                self._on_ctrl_c()
+            else:
+                self._tell(signal.SIGINT)
         for number in self.inbox.take():
             self.on_signal(number)
         if self.from_keeper in ready:

@@ -100,7 +100,7 @@ class Interrupts:
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
 
     def take(self) -> list[bool]:
-        """For each that has come, whether it was typed: here, or where `send_typed` was called."""
+        """For each SIGINT that has come, whether it was a Ctrl-C, typed here or sent on."""
         with suppress(BlockingIOError):
             senders = struct.iter_unpack("8xiI112x", os.read(self.fd, 1024))
             return [code in (_SI_KERNEL, _SI_QUEUE) or pid == os.getpid() for code, pid in senders]

@@ -1,4 +1,4 @@
-"""Start a job's processes, pass signals on, and see every one of them out."""
+"""Start a job's processes, pass signals on, and make sure that all of them end."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Supervisor:
         # For a job on several servers. It gets what front.py would tell a keeper.
         self.tell_other_nodes: Callable[[int], None] | None = None
         self.on_tick: list[Callable[[], None]] = []  # Twice a second while the job runs.
-        self.hushed = False  # The agent was not told how its ranks ended.
+        self.agent_bypassed = False  # torchrun's agent was not told how its ranks ended.
         self.helpers: set[int] = set()  # Children of ours that are no part of the job.
         self.main, self.code = 0, 0
         self.paused: list[Process] = []
@@ -123,7 +123,7 @@ class Supervisor:
         return []
 
     def deliver(self) -> None:
-        """Wait until the reader has had all of the output, or the user has had enough."""
+        """Wait until the reader has had all of the output, or the user interrupts."""
         self.interrupted = False
         while not (self.streams.delivered(0.1) or self.why_stopped or self.interrupted):
             self.step(0)
@@ -154,7 +154,7 @@ class Supervisor:
         if self.paused and not any(tree.birth(rank.pid) for rank in self.ranks):
             self._unpause()
         if self.main and time.monotonic() >= self.kill_at:
-            self.forced |= not (self.tell_other_nodes and self.hushed)
+            self.forced |= not (self.tell_other_nodes and self.agent_bypassed)
             tree.send(tree.family(self.helpers), signal.SIGKILL)
 
     def stop(self, why: str) -> None:
@@ -215,7 +215,10 @@ class Supervisor:
         if self.ranked and number in signals.USER:
             return  # No rank is up yet, and the agent would die of it.
         if self.tell_other_nodes:
-            self.hushed, number = True, signal.SIGKILL  # It would wait for the other agents.
+            self.agent_bypassed, number = (
+                True,
+                signal.SIGKILL,
+            )  # It would wait for the other agents.
         with suppress(ProcessLookupError):
             # The keyboard's signals go to the whole group, as on a terminal. Others go to the main
             # process alone, so that its helpers are still there while it saves.
@@ -228,7 +231,7 @@ class Supervisor:
         ranks = [process for process, parent in family.items() if parent in shims]
         if not ranks:
             return False
-        if number == signal.SIGTERM or number == signal.SIGINT:
+        if number in (signal.SIGTERM, signal.SIGINT):
             self.paused, self.ranks = list(shims.values()), ranks
             tree.send(self.paused, signal.SIGSTOP)
         tree.send(ranks, number)
@@ -237,7 +240,7 @@ class Supervisor:
     def _unpause(self) -> None:
         tree.send(self.paused, signal.SIGALRM)
         tree.send(self.paused, signal.SIGCONT)
-        self.hushed = True
+        self.agent_bypassed = True
         self.paused = []
         if self.tell_other_nodes:  # The agent would wait 300 s for the others, and ignore TERM.
             self.kill_at = min(self.kill_at, time.monotonic() + 0.5)

@@ -39,7 +39,8 @@ def distribution(table: Table, kind: str) -> Distribution:
     except (TypeError, ValueError):
         low = high = 0
     if not (0 if logarithmic else -1e100) < low < high < 1e100 or 0 < low < 1e-100:
-        raise table.wrong(kind, f"two rising numbers{' above 0' * logarithmic}, as in [0.1, 0.5]")
+        bound = " above 0" if logarithmic else ""
+        raise table.wrong(kind, f"two rising numbers{bound}, as in [0.1, 0.5]")
     return Distribution(low, high, logarithmic)
 
 

@@ -102,7 +102,7 @@ class Nodes:
         self._on_rank_exit()
         if supervisor.forced:
             self._tell(front.ESCALATE)
-        self._on_failure(0 if supervisor.hushed else agent_code, "")
+        self._on_failure(0 if supervisor.agent_bypassed else agent_code, "")
         # The other nodes' ranks have their own grace time, however soon ours ended.
         ending = supervisor.why_stopped or self.has_failed
         supervisor.kill_at = time.monotonic() + supervisor.grace() if ending else float("inf")

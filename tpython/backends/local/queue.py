@@ -87,7 +87,7 @@ class Group:
 def in_order(groups: list[Group]) -> list[Group]:
     """Sort by priority, then by age.
 
-    Groups under `auto` stand together, lightest first, where the oldest did.
+    Groups with `--gpu_mem auto` all count as old as the oldest of them, and go lightest first.
     """
     oldest_auto: dict[int, int] = {}
     for group in groups:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from topology import driver
-from tpython.backends.local import hints
 from tpython.backends.local.monitor import Monitor
 from tpython.backends.local.start import Ready, Start
 from tpython.base import paths
@@ -18,7 +17,6 @@ from tpython.jobs import cause
 from tpython.launch import gpu_needs, printed
 from tpython.model import Workspace
 from tpython.process import signals
-from tpython.process.oom import OomWatch
 from tpython.process.supervisor import Supervisor
 from tpython.workspace import configs
 
@@ -47,7 +45,7 @@ def run(
     monitor = _monitor(start, ready, workspace, say)
     if not request.reserves:
         monitor.health(job, supervisor, start.grant.published)
-    oom = OomWatch()
+    oom = cause.OomWatch()
     supervisor.on_tick.append(oom.tick)
     nodes = None
     if start.links:
@@ -64,7 +62,7 @@ def run(
             exit_code = nodes.finish(exit_code)
         elif ready.plan.ranked:
             first = _first_failure(ready.env[ranks.RANK_EXITS])
-            exit_code = (first or exit_code) if exit_code or supervisor.hushed else 0
+            exit_code = (first or exit_code) if exit_code or supervisor.agent_bypassed else 0
         staying = supervisor.end_leftovers(lambda pids: meter.holders(start.machine.gpus, pids))
         supervisor.streams.flush()
         output, damage = supervisor.streams.tail, files.damage() if files else ""
@@ -86,7 +84,7 @@ def run(
         short = oom.has_struck()
         failure = cause.find(output.decode(errors="replace"), exit_code, short_of_memory=short)
         fields["cause"] = (nodes and nodes.lost) or failure.cause
-        if hint := hints.after_failure(request, exit_code, output, failure):
+        if hint := cause.hint(request, exit_code, output, failure):
             say(hint)
     if damage:
         return Ending("failed", damage, fields | {"exit_code": CANNOT_START}, staying)
@@ -105,18 +103,15 @@ def _spawn(supervisor: Supervisor, ready: Ready) -> None:
     try:
         supervisor.spawn(ready.executable, ready.plan.argv, ready.env, ready.plan.ranked)
     except OSError as error:
-        cause = f"cannot run {ready.plan.argv[0]}: {error.strerror}."
-        raise TpythonError(cause, code=NOT_EXECUTABLE) from None
+        why = f"cannot run {ready.plan.argv[0]}: {error.strerror}."
+        raise TpythonError(why, code=NOT_EXECUTABLE) from None
 
 
 def _monitor(
     start: Start, ready: Ready, workspace: Workspace | None, say: Callable[[str], None]
 ) -> Monitor:
-    request, context, monitor = (
-        start.job.request,
-        start.submission.context,
-        Monitor(say, start.submission.context.settings.health_window),
-    )
+    request, context = start.job.request, start.submission.context
+    monitor = Monitor(say, context.settings.health_window)
     if request.reservation:
         monitor.reservation(int(request.reservation))
     if start.machine.gpus and start.grant.gpus:

@@ -15,7 +15,8 @@ def render(spec: JobSpec, here: str) -> str:
     request, cwd = arrays.allocate(spec.request, spec.context), spec.context.cwd
     spec = spec._replace(request=request)
     options = allocation.options(request, request.label) + arrays.dependencies(spec, [])
-    options += ["--hold"] * request.hold
+    if request.hold:
+        options.append("--hold")
     if request.basic:
         plan = script.plan_for(spec, Code(cwd))
         argv = ("srun", *options, *arrays.free_options(request), *plan.argv)

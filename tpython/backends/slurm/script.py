@@ -17,14 +17,14 @@ WARNING = 120
 NO_DRIFT, BLOCKED = 3, 4
 
 # Node names need not resolve, so the address is asked of SLURM.
-_MEET = (
+_FIND_FIRST_NODE = (
     'first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1); '
     'at=$(scontrol show node "$first" | sed -n "s/.*NodeAddr=\\([^ ]*\\).*/\\1/p"); '
     'export PET_MASTER_ADDR="${at:-$first}" PET_NODE_RANK="$SLURM_NODEID" '
     'PET_MASTER_PORT="$((20000 + SLURM_JOB_ID % 9000))"; '
 )
 # USR1 goes to every process of the step. Only those that handle it should notice.
-_SHRUG = 'trap "" USR1; '
+_IGNORE_USR1 = 'trap "" USR1; '
 
 _RUN = """\
 job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
@@ -90,10 +90,12 @@ def plan_for(spec: JobSpec, code: Code) -> Plan:
         pinned=request.cpu_range != "none", granted=request.ngpus or 0, on_node=True
     )
     plan = make_plan(spec, placement, code)
-    first = _MEET * (request.nodes > 1) + _SHRUG * bool(request.requeue and not request.basic)
-    return (
-        plan._replace(argv=("sh", "-c", f'{first}exec "$@"', "node", *plan.argv)) if first else plan
-    )
+    setup = _FIND_FIRST_NODE if request.nodes > 1 else ""
+    if request.requeue and not request.basic:
+        setup += _IGNORE_USR1
+    if not setup:
+        return plan
+    return plan._replace(argv=("sh", "-c", f'{setup}exec "$@"', "node", *plan.argv))
 
 
 def may_return(request: Request) -> bool:
