@@ -112,7 +112,7 @@ def test_the_time_left_and_the_whole_time(me):
 
 
 def points(content):
-    sweep = file.read(f"command = 'a.py'\n{content}", "s.toml", grid.Choice())
+    sweep = file.read(f"command = 'a.py'\n{content}", "s.toml", grid.Selection())
     return [point.options()["args"] for point in sweep.points()]
 
 
