@@ -13,6 +13,7 @@ import pytest
 from bed import needs
 from bed.lab import AWKWARD, REPOSITORY, probes, until
 from bed.terminal import Terminal
+from sweeps.test_own_context import edit_both, expected, told, two_projects
 
 from topology import sysfs
 
@@ -439,3 +440,12 @@ def test_after_any_waits_for_a_job_that_fails(me):
     assert me.job(2)["state"] == "queued"
     me.write("go")
     me.run("wait", "2")
+
+
+def test_each_point_of_a_sweep_has_its_own_directory_environment_and_code(me):
+    two_projects(me)
+    me.run("sweep", "s.toml", "--slurm", "--hold")
+    edit_both(me)
+    me.run("release", "s")
+    me.run("wait", "s")
+    assert told(me, range(1, 5)) == expected(me)

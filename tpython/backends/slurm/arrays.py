@@ -5,16 +5,17 @@ from __future__ import annotations
 import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from tpython.backends.slurm import allocation, client, script
-from tpython.base import paths, store, text
+from tpython.base import paths, runtime, store, text
 from tpython.base.errors import TpythonError, usage
-from tpython.command import metadata, ranks, shell
+from tpython.command import metadata, shell
 from tpython.jobs import records
 from tpython.jobs.records import Job
+from tpython.jobs.submissions import Submission
 from tpython.launch import code, probes
 from tpython.launch.draft import Draft
 from tpython.launch.printed import save_script
@@ -79,52 +80,55 @@ def free_options(request: Request) -> list[str]:
 
 
 def prepare(draft: Draft, env: Env) -> list[Batch]:
-    submission = draft.submission
-    allocated: dict[Request, Request] = {}
-    groups: dict[tuple[str, ...], list[Job]] = {}
+    """Write each job's script. Points share an array if sbatch would be called alike for them."""
+    allocated: dict[tuple[Request, int], Request] = {}
+    groups: dict[tuple[tuple[str, ...], Hashable], list[Job]] = {}
     for job in draft.jobs():
+        submission = draft.submission_of(job)
         workspace = submission.workspace
         if job.program.probes:  # A sweep's point is asked now, since its script is written now.
             count = allocation.gpu_count(job.request)
             job, workspace, notes = probes.prepare_point(job, submission, (), count)
             draft.notes += notes
         own = {"args": job.request.args, "name": job.request.name, "log_file": job.request.log_file}
-        key = job.request.shape
+        key = (job.request.shape, job.context)
         if key not in allocated:
-            allocated[key] = allocate(key, submission.context)
+            allocated[key] = allocate(job.request.shape, submission.context)
         request = allocated[key]._replace(**own)  # type: ignore[arg-type]
         options = allocation.options(request, submission.sweep or job.name)
         output = job.log if request.log_file else literal(job.log)
         alone = options + script.batch_options(request, output)
-        argv = _write_script(draft, job._replace(request=request), workspace, alone)
+        argv = _write_script(submission, job._replace(request=request), workspace, alone)
         job = job._replace(argv=argv)
         if not submission.sweep:
             os.makedirs(os.path.dirname(job.log), exist_ok=True)
             return [Batch([job], alone, f"{job.folder}/run.sh")]
-        groups.setdefault(tuple(options), []).append(job)
+        alike = (job.context, job.after, job.after_any, request.sbatch, request.requeue)
+        groups.setdefault((tuple(options), alike), []).append(job)
     limit = max(1, client.array_limit(env))
-    chunks = [
-        (key, jobs[at : at + limit])
-        for key, jobs in groups.items()
+    return [
+        _array(draft, list(options), jobs[at : at + limit])
+        for (options, _), jobs in groups.items()
         for at in range(0, len(jobs), limit)
     ]
-    return [_array(draft, list(options), jobs) for options, jobs in chunks]
 
 
 def _write_script(
-    draft: Draft, job: Job, workspace: Workspace | None, options: list[str]
+    submission: Submission, job: Job, workspace: Workspace | None, options: list[str]
 ) -> tuple[str, ...]:
-    request, program, context = job.request, job.program, draft.submission.context
-    spec = draft.submission.spec_of(job)
+    request, program, context = job.request, job.program, submission.context
+    spec = submission.spec_of(job)
     where = code.locate(spec, workspace)
     if request.ddp:  # The node may lack tpython.
-        where = where._replace(rank_script=shutil.copy(f"{ranks.HERE}/rank.sh", job.folder))
+        where = where._replace(
+            rank_script=shutil.copy(runtime.path_of("command/rank.sh"), job.folder)
+        )
     plan, drifted = script.plan_for(spec, where), None
     if workspace and not workspace.in_place and configs.present(request.args, context.cwd):
         frozen = arguments.all_frozen(read_manifest(workspace.folder), request.args, context.cwd)
         drifted = script.plan_for(spec, where._replace(configs=frozen))
     completed: list[str] = []
-    if flag := draft.submission.completed_flag:
+    if flag := submission.completed_flag:
         hook = probes.hook_variables(workspace, context, job.id)
         limit = ["env", *map("=".join, hook.items()), "timeout", f"{context.settings.probe_time:g}"]
         completed = limit + metadata.side_command(request, program, request.ngpus or 0, [flag])

@@ -25,7 +25,7 @@ def starting(job_id: int) -> int:
     if job.after and tracking.skip_if_blocked(job):
         return script.BLOCKED
     job = tracking.update(job, Entry("RUNNING", ""))
-    submission = submissions.read(job.submission)
+    submission = submissions.of(job)
     if not submission.workspace:
         return script.NO_DRIFT
     # This waits if the workspace is being emptied.
