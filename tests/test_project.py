@@ -10,8 +10,14 @@ from bed.lab import BIN, PACKAGES, REPOSITORY
 from bed.terminal import Terminal
 
 
-def test_the_script_waits_for_no_heavy_import(me):
+@pytest.mark.parametrize("gpus", ["idle", "busy"])
+def test_the_script_waits_for_no_heavy_import(me, lab, gpus):
     me.commit()
+    if gpus == "busy":
+        me.start("--gpus", "0", "hold.py").wait_for("started")
+        lab.occupy(me, 1, 9000)
+        lab.occupy(me, 2, 50)
+        lab.occupy(me, 3, 300, "G", "Xorg")
     trace = me.run("exec", "true", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
     imported = {
         line.rpartition("|")[2].strip() for line in trace.split("tpython: job")[0].splitlines()

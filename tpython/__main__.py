@@ -21,7 +21,8 @@ def _shield_imports() -> None:
     theirs = {*map(_absolute, os.environ.get("PYTHONPATH", "").split(":")), _absolute("")}
     entries = [entry for entry in sys.path if _absolute(entry) != package]
     first = [entry for entry in entries if _absolute(entry) not in theirs]
-    first.append(os.path.dirname(package))
+    if (top := os.path.dirname(package)) not in map(_absolute, first):
+        first.insert(0, top)  # A job's own copy goes before the tpython that is installed now.
     sys.path[:] = first + [entry for entry in entries if entry not in first]
 
 

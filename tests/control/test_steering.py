@@ -42,7 +42,7 @@ def test_update_widens_and_packs_a_sweep(me):
 def test_a_reservations_gpus_are_as_free_to_its_jobs(me, colleague):
     me.run("reserve", "--gpus", "2", "3", "--for", "1h")
     colleague.queue("--gpus", "2", "probe.py")
-    assert me.probe("--reservation", "1", "probe.py")["gpus"] in "23"
+    assert me.probe("--reservation", "1", "probe.py")["gpus"] in ("2", "3")
     assert "does not have GPU 0" in me.refused(
         "--reservation", "1", "--gpus", "0", "hold.py", code=2
     )

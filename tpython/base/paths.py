@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import sys
 
+import tpython
+
 # Stands in for the host's name in SLURM jobs, which every login node looks after.
 CLUSTER = "@slurm"
 
@@ -101,11 +103,13 @@ def token() -> str:
     return os.urandom(6).hex()
 
 
+def python() -> str:
+    """The Python that runs tpython. Its virtual environment may have been removed under a job."""
+    if os.path.exists(sys.executable):
+        return sys.executable
+    return f"{sys.base_prefix}/bin/python3.{sys.version_info.minor}"
+
+
 def step(*words: str) -> list[str]:
-    """The command for one of tpython's own steps, by absolute path. See cli/step.py."""
-    return [
-        sys.executable,
-        f"{os.path.dirname(os.path.dirname(os.path.abspath(__file__)))}/__main__.py",
-        "_step",
-        *words,
-    ]
+    """The command for one of tpython's own steps. See cli/step.py and base/runtime.py."""
+    return [python(), f"{tpython.__path__[0]}/__main__.py", "_step", *words]

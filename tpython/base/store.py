@@ -54,6 +54,17 @@ def write(path: str, data: Json, *, durable: bool = False, version: int = VERSIO
     write_bytes(path, json.dumps({"version": version, **data}).encode() + b"\n", durable=durable)
 
 
+def overwrite(path: str, data: Json) -> None:
+    """Change a file where it lies, which needs no free space if it still fits its last block."""
+    with open(path, "r+b", buffering=0) as file:
+        content = json.dumps({"version": VERSION, **data}).encode()
+        size = os.fstat(file.fileno()).st_size
+        # Grow it first, with what JSON passes over, so that a failure damages nothing.
+        while size < len(content):
+            size += os.pwrite(file.fileno(), b" " * (len(content) - size), size)
+        file.write(content.ljust(size))
+
+
 def read(path: str, newest: int = VERSION) -> Json:
     """Read a file of any version up to `newest`. Raises FileNotFoundError or UnreadableError."""
     with open(path, "rb", buffering=0) as file:

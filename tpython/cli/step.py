@@ -1,13 +1,11 @@
-"""`tpython _step NAME ...`: what tpython's own scripts and processes call. Not for users.
-
-Saved scripts hold these calls, so a step's name and arguments never change.
-"""
+"""`tpython _step NAME ...`: what tpython's own scripts and processes call. Not for users."""
 
 from __future__ import annotations
 
 import json
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from tpython.base import environment, paths, store, text
@@ -71,15 +69,20 @@ def _finish(folder: str) -> int:
     return 0 if report.complete else CANNOT_START
 
 
-def _reap(pocket: str, _tag: str) -> None:
+def _reap(outlet: str, _tag: str) -> None:
     """End a job whose keeper has died. Its guard runs this."""
     import socket
 
     from tpython.jobs import changes, records, recovery
     from tpython.process import guard, tree
 
+    job_id, fds = guard.take_back(socket.socket(fileno=int(outlet)))
+    with suppress(FileNotFoundError, store.UnreadableError):
+        job = records.read(job_id)
+        guard.end_job(fds, job.log, job.request.grace, ranked=bool(job.request.ddp))
     tree.end_all(0)
-    job_id = guard.take_back(socket.socket(fileno=int(pocket)))
+    for fd in fds:
+        os.close(fd)
     # The keeper may have held a job that it had not started yet. That one is still queued.
     changes.announce([job_id])
     if job_id:

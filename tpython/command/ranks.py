@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import re
 import signal
-import sys
 from collections.abc import Sequence
 
+from tpython.base import paths, runtime
 from tpython.model import Program, Request
 
 # A file to which each failing rank adds its exit code, since torchrun turns them all into 1.
@@ -25,8 +25,8 @@ _EACH = (
 def launch(request: Request, program: Program, rank: Sequence[str], port: int) -> list[str]:
     """The command `rank` under the launcher. Only some old versions of torch need `port`."""
     if request.launcher == "direct":
-        agent = f"{HERE}/direct.py"
-        return [sys.executable, "-I", "-S", agent, str(request.ddp), f"{request.grace:g}", *rank]
+        agent = runtime.path_of("command/direct.py")
+        return [paths.python(), "-I", "-S", agent, str(request.ddp), f"{request.grace:g}", *rank]
     ranks = f"--nproc_per_node={request.ddp}"
     if program.old_torch:
         older = ["torch.distributed.launch", ranks, f"--master_port={port}", "--use_env"]

@@ -9,7 +9,7 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from tpython.backends import protocol
-from tpython.base import paths, store, text
+from tpython.base import paths, runtime, store, text
 from tpython.control import actions
 from tpython.jobs import leftovers, records, submissions, sweep_records
 from tpython.process import tree
@@ -77,7 +77,8 @@ def _recover_unclaimed(folder: str) -> int:
 
 
 def remove_aborted(workspace_folders: Collection[str]) -> None:
-    """Remove what a launcher had frozen when it was killed. No job ever ran in it."""
+    """Remove what a launcher had frozen when it was killed, and copies of tpython nobody needs."""
+    runtime.remove_unused(submissions.need_runtime)
     for token in paths.names_in(f"{paths.home()}/submissions"):
         folder = paths.submission(token)
         with suppress(FileNotFoundError):
@@ -123,6 +124,7 @@ def prune(older_than: float) -> int:
         for folder in (*(job.folder for job in jobs), submission.folder):
             paths.remove_tree(folder)
         removed += len(jobs)
+    runtime.remove_unused(submissions.need_runtime)
     return removed
 
 

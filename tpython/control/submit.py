@@ -8,7 +8,7 @@ from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from tpython.backends.protocol import Receipt, submitter_for
-from tpython.base import paths, text
+from tpython.base import paths, runtime, text
 from tpython.base.errors import TpythonError, usage
 from tpython.jobs.submissions import Submission
 from tpython.launch import check_program, resolve
@@ -81,6 +81,7 @@ def submit(specs: Iterable[JobSpec], sweep: SweepOptions | None = None) -> Recei
 
     sweep, rest = sweep or SweepOptions(), iter(specs)
     first = next(rest)
+    runtime.enter()
     submitter, ids = submitter_for(first.request), cache(lambda: records.new_ids(sweep.size))
     programs: dict[tuple[Request, str], Program] = {}
 

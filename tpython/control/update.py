@@ -50,10 +50,9 @@ def extend(job_ids: Sequence[int], seconds: float) -> None:
     for job in actions.current(job_ids):
         if not reservations.is_reservation(job):
             raise usage(f"job {job.id} is no reservation.", "--for is only for reservations.")
-        if job.state != "running" or not job.request.reserves:
-            why = "was made by an earlier release" if job.state == "running" else "is not in force"
+        if job.state != "running":
             raise TpythonError(
-                f"reservation {job.id} {why}, so its end cannot be changed.",
+                f"reservation {job.id} is not in force, so its end cannot be changed.",
                 "Make another with `tpython reserve`.",
             )
     for job_id in job_ids:

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import os
 import signal
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 
-from tpython.base import environment, locks, paths, store
+from tpython.base import environment, locks, paths, runtime, store
 from tpython.process import tree
-
-# A dispatcher holds byte 0 of its lock file, and this one too if it can read version 2 submissions.
-READS_VERSION_2 = 1
 
 
 def folder() -> str:
@@ -37,12 +34,13 @@ def reasons_path() -> str:
     return f"{paths.host()}/reasons.json"
 
 
-def announce(job_ids: Iterable[int]) -> None:
+def announce(job_ids: Collection[int]) -> None:
     """Tell the dispatcher of these jobs, and start it if need be."""
     paths.private(folder())
     _append(job_ids, os.O_CREAT)
     _note_boot()
-    _end_outdated_dispatcher()
+    if job_ids:
+        replace_other_build()
     revive()
 
 
@@ -81,21 +79,24 @@ def has_dispatcher() -> bool:
     return not tree.is_dying(_dispatcher_pid()) and locks.path_is_held(lock_path())
 
 
-def _signal_dispatcher(number: int) -> None:
-    """The pid in the lock file may be a former one's, and another process's by now."""
-    with suppress(OSError), open(f"/proc/{(pid := _dispatcher_pid())}/cmdline", "rb") as command:
+def _dispatcher_program(pid: int) -> str:
+    """The file that a dispatcher runs. Empty if the pid is another process's by now."""
+    words = tree.words_of(pid)
+    with suppress(OSError):
         files = (os.path.realpath(entry) for entry in os.scandir(f"/proc/{pid}/fd"))
-        if (
-            command.read().endswith(b"\0_step\0dispatch\0")
-            and os.path.realpath(lock_path()) in files
-        ):
-            os.kill(pid, number)
+        if words[2:] == ["_step", "dispatch"] and os.path.realpath(lock_path()) in files:
+            return words[1]
+    return ""
 
 
-def _end_outdated_dispatcher() -> None:
-    """One that an earlier release started would pass over our jobs. It holds nothing of its own."""
-    if has_dispatcher() and not locks.path_is_held(lock_path(), READS_VERSION_2):
-        _signal_dispatcher(signal.SIGKILL)
+def replace_other_build() -> None:
+    """Kill a dispatcher that is not of the installed build. It holds nothing of its own."""
+    if runtime.STARTED_FROM_COPY or not (program := _dispatcher_program(pid := _dispatcher_pid())):
+        return
+    runtime.enter()
+    if program != runtime.path_of("__main__.py"):
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
 
 
 def idle_reason() -> str:
@@ -110,11 +111,12 @@ def revive() -> None:
     if not os.path.exists(changes_path()):
         return
     if has_dispatcher():
-        if tree.is_stopped(_dispatcher_pid()):
-            _signal_dispatcher(signal.SIGCONT)
+        if tree.is_stopped(pid := _dispatcher_pid()) and _dispatcher_program(pid):
+            os.kill(pid, signal.SIGCONT)
         return
     import subprocess
 
+    runtime.enter()
     env, _ = environment.split_secrets(environment.of_caller())
     for name in (environment.JOB_ID, environment.RUN_TAG):
         env.pop(name, None)

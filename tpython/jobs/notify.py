@@ -113,8 +113,7 @@ def of_brake(submission: Submission) -> None:
 def send(urls: Sequence[str], env: Env, title: str, body: str, log: str = "") -> None:
     """Start sending a message. A failure is noted in `log`.
 
-    The URLs go through a pipe, since any user can read a command line. Keepers of earlier releases
-    call this too, so its arguments stay.
+    The URLs go through a pipe, since any user can read a command line.
     """
     if not urls:
         return
@@ -134,13 +133,12 @@ def send(urls: Sequence[str], env: Env, title: str, body: str, log: str = "") ->
 
 
 def deliver() -> None:
-    """The sending process. A keeper that runs on from an earlier release names no log."""
+    """The sending process."""
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    urls, title, body, *logs = json.load(sys.stdin)
+    urls, title, body, log = json.load(sys.stdin)
 
     def give_up(*_signal: object) -> None:
-        for log in logs:
-            text.to_log(log, f"a notification was not delivered ({title}).")
+        text.to_log(log, f"a notification was not delivered ({title}).")
         os._exit(1)
 
     signal.signal(signal.SIGALRM, give_up)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 import signal
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from tpython.base import locks, paths, store, units
+from tpython.base import locks, paths, store, text, units
 from tpython.model import Program, Request
 
 UNFINISHED = ("queued", "held", "running")
@@ -86,7 +87,7 @@ class Job(NamedTuple):
         state = f"was {self.state}" if self.state in ("killed", "lost", "skipped") else self.state
         why = f" ({'; '.join(details)})" if details else ""
         took = f" after {units.show_time(self.ended - self.started)}" if self.started else ""
-        return f"job {self.id} {state}{why}{took}"
+        return f"job {text.job_label(self.id)} {state}{why}{took}"
 
     @property
     def closing_line(self) -> str:
@@ -131,7 +132,13 @@ def last_id() -> int:
 
 
 def write(job: Job, *, durable: bool = False) -> None:
-    store.write(f"{job.folder}/job.json", store.pack(job), durable=durable)
+    path, data = f"{job.folder}/job.json", store.pack(job)
+    try:
+        store.write(path, data, durable=durable)
+    except OSError as error:
+        if not (job.finished and error.errno in (errno.ENOSPC, errno.EDQUOT)):
+            raise
+        store.overwrite(path, data)  # A job must be able to end on a full disk.
 
 
 def read(job_id: int) -> Job:

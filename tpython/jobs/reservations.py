@@ -10,15 +10,13 @@ from tpython.jobs.records import Job
 
 
 def is_reservation(job: Job) -> bool:
-    """Version 1 made one as a plain `sleep`, which has no end that could be changed."""
-    request = job.request
-    return bool(request.reserves) or (request.target, request.name) == ("sleep", "reservation")
+    return bool(job.request.reserves)
 
 
 def end_of(job: Job) -> float:
     with suppress(OSError, ValueError), open(f"{job.folder}/until") as file:
         return float(file.read())
-    return (job.started or time.time()) + (job.request.reserves or float(job.request.args[0]))
+    return (job.started or time.time()) + job.request.reserves
 
 
 def set_end(job_id: int, end: float) -> None:

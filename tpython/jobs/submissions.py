@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import NamedTuple
 
-from tpython.base import environment, locks, paths, store
+from tpython.base import environment, files, locks, paths, runtime, store
 from tpython.jobs.records import Job
 from tpython.model import Context, JobSpec, Workspace
 
@@ -85,10 +85,22 @@ def write(submission: Submission, *, durable: bool, held: bool = False) -> None:
     folder = paths.private(submission.folder)
     plain, names = _put_secrets_aside(submission.context, f"{folder}/secrets.json", durable=durable)
     store.write_bytes(f"{folder}/tally", (b"h" if held else b".") * submission.size)
+    keep_runtime(submission.token)
     stored = submission._replace(context=plain, secret_names=names)
     in_place = any(workspace.in_place for workspace in submission.all_workspaces)
     version = _VERSION_IN_PLACE if in_place else store.VERSION
     store.write(f"{folder}/submission.json", store.pack(stored), durable=durable, version=version)
+
+
+@lru_cache(maxsize=8)
+def keep_runtime(token: str) -> None:
+    """Keep our copy of tpython for as long as the submission, whose saved scripts call it."""
+    files.attempt(files.write, f"{paths.submission(token)}/runtime-{runtime.digest()}")
+
+
+def need_runtime(digest: str) -> bool:
+    tokens = paths.names_in(f"{paths.home()}/submissions")
+    return any(os.path.exists(f"{paths.submission(token)}/runtime-{digest}") for token in tokens)
 
 
 def write_context(token: str, number: int, context: Context, *, durable: bool) -> None:
@@ -210,6 +222,12 @@ def tally(token: str) -> str:
     with suppress(OSError), open(f"{paths.submission(token)}/tally", "rb") as file:
         return file.read().decode("ascii", "replace")
     return ""
+
+
+def has_ended(submission: Submission, job_id: int) -> bool:
+    """Whether the job's processes have gone. The tally says so before the record does."""
+    at = job_id - submission.first_id
+    return tally(submission.token)[at : at + 1] not in ("", ".", "h", "r")
 
 
 def last_change(token: str) -> float:

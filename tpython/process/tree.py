@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from psutil import Process
 
 GUARD = "tpython-guard"
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
 _PF_EXITING = 4
 
 
@@ -29,6 +29,15 @@ def adopt_orphans() -> None:
     import ctypes
 
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def rename_self(name: str) -> None:
+    """Change what `ps` shows for this process, which was forked from another of tpython's."""
+    import ctypes
+
+    start, end = map(int, stat(os.getpid())[45:47])  # Where the kernel reads the command line.
+    ctypes.memmove(start, name.encode()[: end - start - 1].ljust(end - start, b"\0"), end - start)
+    ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
 
 
 def stat(pid: int) -> list[bytes]:
@@ -113,7 +122,7 @@ def script_under(keeper: int, *, ranked: bool) -> int | None:
     return None
 
 
-def _words(pid: int) -> list[str]:
+def words_of(pid: int) -> list[str]:
     return os.fsdecode(read_if_there(f"/proc/{pid}/cmdline")).split("\0")[:-1]
 
 
@@ -129,7 +138,7 @@ def name_of(pid: int) -> str:
 def tag_of(pid: int) -> str:
     """The tag of the run that a process belongs to. Each guard shows it as its last argument."""
     for above in ancestors(pid):
-        if _is_guard(words := _words(above)):
+        if _is_guard(words := words_of(above)):
             return words[-1]
     return ""
 
@@ -140,7 +149,7 @@ def _is_guard(words: list[str]) -> bool:
 
 def _is_apart(pid: int) -> bool:
     """A dispatcher, a notifier, or another job: started from within this one, but no part of it."""
-    words = _words(pid)
+    words = words_of(pid)
     return _is_guard(words) or words[2:4] in (["_step", "dispatch"], ["_step", "notify"])
 
 

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cache, partial
 
 from tpython.backends.protocol import Whereabouts
-from tpython.base import paths, store
+from tpython.base import files, paths, store, text
 from tpython.base.errors import TpythonError
 from tpython.config import flags
 from tpython.config.flags import Options
 from tpython.jobs import changes, former_hosts, lifecycle, records, recovery, submissions
+from tpython.jobs.lifecycle import OwnedJob
 from tpython.jobs.records import Job
 from tpython.process import tree
 
@@ -55,8 +56,8 @@ class LocalBackend:
     def kill(self, jobs: Sequence[Job], grace: float | None, reason: str) -> None:
         """Returns when every process of theirs has gone."""
         self._refuse_elsewhere(jobs, "stop")
-        told: set[tuple[int, int]] = set()
-        while jobs := [job for job in jobs if not _kill(job, grace, reason, told)]:
+        stops = [_Stop(job, grace, reason) for job in jobs]
+        while stops := [stop for stop in stops if not stop.advance()]:
             time.sleep(0.02)
 
     def set_held(self, jobs: Sequence[Job], held: bool) -> int:
@@ -94,30 +95,66 @@ class LocalBackend:
                 if owned and owned.job.state in ("queued", "held"):
                     owned.update(request=flags.changed(owned.job.request, asked))
                     changed += 1
-        changes.announce(job.id for job in jobs)
+        changes.announce([job.id for job in jobs])
         return changed
 
 
-def _kill(job: Job, grace: float | None, reason: str, told: set[tuple[int, int]]) -> bool:
-    """Take one step towards a job's end. Returns whether it is over."""
-    job_id = job.id
-    with lifecycle.own(job_id, job.host) as owned:
-        if owned and owned.job.finished:
+class _Stop:
+    """The ending of one job, step by step, so that many can end side by side."""
+
+    def __init__(self, job: Job, grace: float | None, reason: str) -> None:
+        self.job, self.grace, self.reason = job, grace, reason
+        self.told = 0  # The pid of the keeper that has been told.
+        self.kill_at = self.give_up_at = float("inf")
+
+    def advance(self) -> bool:
+        """Returns whether the job is over."""
+        with lifecycle.own(self.job.id, self.job.host) as owned:
+            if owned:
+                self._end(owned)
+                return True
+        job = self.job = records.read(self.job.id)
+        if job.host == paths.hostname() and job.pid and job.pid != self.told:
+            self._tell_keeper()
+        if time.monotonic() > self.kill_at:
+            tree.send(tree.tagged(job.tag, job.id), signal.SIGKILL)
+        return not records.is_active(job) or self._cannot_be_recorded()
+
+    def _end(self, owned: OwnedJob) -> None:
+        """End a job that has no keeper."""
+        if (job := owned.job).finished:
             owned.clean_up()
-        elif owned:
-            if (job := owned.job).state == "running":  # It has no keeper to do this.
-                seconds = job.request.grace if grace is None else grace
-                tree.end_all(seconds, partial(tree.tagged, job.tag, job_id))
-            owned.move("killed", reason)
-        if owned:
-            return True
-    job = records.read(job_id)
-    if job.host == paths.hostname() and job.pid and (job.id, job.pid) not in told:
-        told.add((job.id, job.pid))
-        with suppress(OSError):
-            store.write_bytes(job.stop_file, b"" if grace is None else b"%f\n" % grace)
+            return
+        if job.state == "running":
+            grace = job.request.grace if self.grace is None else self.grace
+            tree.end_all(grace, partial(tree.tagged, job.tag, job.id))
+        owned.move("killed", self.reason)
+
+    def _write_stop_file(self) -> bool:
+        content = b"" if self.grace is None else b"%f\n" % self.grace
+        return files.attempt(store.write_bytes, self.job.stop_file, content)
+
+    def _tell_keeper(self) -> None:
+        self.told = self.job.pid
+        if not self._write_stop_file() and self.grace is not None:
+            self.kill_at = time.monotonic() + self.grace  # The keeper cannot learn of it.
         # Read again: a keeper goes on to another job only if it saw no such file after this one.
-        job = records.read(job_id)
+        job = records.read(self.job.id)
         if tree.signal_if_same(job.pid, job.born, signal.SIGTERM):
             tree.signal_if_same(job.pid, job.born, signal.SIGCONT)
-    return not records.is_active(job)
+
+    def _cannot_be_recorded(self) -> bool:
+        """Whether its processes have gone, and a full disk keeps its keeper from saying so."""
+        job, submission = self.job, submissions.read_if_whole(self.job.submission)
+        if not submission or job.finished or not submissions.has_ended(submission, job.id):
+            return False
+        self.give_up_at = min(self.give_up_at, time.monotonic() + 2)
+        probe = f"{job.folder}/room"
+        if time.monotonic() < self.give_up_at or files.attempt(store.write_bytes, probe, b"\n"):
+            files.attempt(os.unlink, probe)
+            return False
+        text.say(
+            f"job {job.id} has stopped, but that cannot be recorded in {paths.home()}.\n"
+            "It is listed as running until there is room on that disk."
+        )
+        return True

@@ -8,9 +8,9 @@ from __future__ import annotations
 import os
 import signal
 import time
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
-from importlib import import_module
 
 from topology import driver
 from tpython.backends.dependencies import Dependencies
@@ -18,7 +18,7 @@ from tpython.backends.local import queue
 from tpython.backends.local.keeper_pool import KeeperPool, Member
 from tpython.backends.local.queue import Group, GroupKey
 from tpython.backends.local.start import Start
-from tpython.base import locks, paths, store, text
+from tpython.base import locks, paths, runtime, store, text
 from tpython.base.errors import TpythonError
 from tpython.base.wakeup import Wakeup
 from tpython.gpus.admission import GpuNeed
@@ -29,7 +29,6 @@ from tpython.jobs import changes, lifecycle, notify, records, recovery, submissi
 from tpython.jobs.records import Job
 from tpython.model import Settings
 from tpython.process import tree
-from tpython.workspace import in_place
 
 _LOOK_EVERY = 3.0
 _SETTLED_AFTER = 0.05  # A wait that is shorter than this is not worth publishing.
@@ -38,19 +37,7 @@ _FEWEST_WITHOUT_GPUS = 8
 
 
 def serve() -> None:
-    # All that a keeper may need, since tpython may be upgraded while the queue runs.
-    for module in (
-        "freeze",
-        "restore",
-        "copy_mode.making",
-        "copy_mode.outputs",
-        "copy_mode.arguments",
-    ):
-        import_module(f"tpython.workspace.{module}")
-    import_module("tpython.command.metadata")
-    for module in ("backends.local.backend", "backends.local.health_watch", "process.attach"):
-        import_module(f"tpython.{module}")
-    in_place.hook_sources()
+    runtime.enter()
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     with suppress(OSError):
         os.sched_setaffinity(0, range(8192))
@@ -60,7 +47,6 @@ def serve() -> None:
             if changes.has_dispatcher():
                 return
             time.sleep(0.02)
-        locks.take(lock, byte=changes.READS_VERSION_2)
         os.ftruncate(lock, 0)
         os.write(lock, b"%d\n" % os.getpid())
         Dispatcher(lock).run()
@@ -182,6 +168,8 @@ class Dispatcher:
         reasons: dict[str, str] = {}
         refused: dict[GpuNeed, str] = {}
         ahead: list[Waiter] = []
+        # The jobs of a reservation take turns only with each other.
+        ahead_on: dict[int, list[Waiter]] = defaultdict(list)
         self._look_at_faulty_gpus()
         self.overviews.clear()
         self.settled = time.monotonic() - self.moved_at > _SETTLED_AFTER
@@ -194,17 +182,18 @@ class Dispatcher:
                 reasons[group.token] = reason
                 continue
             candidates = group.candidates()
+            line = ahead_on[group.need.reservation] if group.need.reservation else ahead
             for job_id, wanted in candidates:
                 if wanted not in refused:
-                    if not (reason := self._try(group, job_id, wanted, ahead)):
+                    if not (reason := self._try(group, job_id, wanted, line)):
                         return True
                     refused[wanted] = reason
             job_id, wanted = candidates[0]
             reasons[group.token] = refused[wanted]
-            if not ahead and self.reserver and self.settled:
+            if not (ahead or wanted.reservation) and self.reserver and self.settled:
                 self.reserver.wait(wanted, job_id, group.name, refused[wanted], self._scene(group))
-            if len(ahead) < len(group.machine.gpus):
-                ahead.append(Waiter(wanted.among, wanted.count, job_id, uid=os.getuid()))
+            if len(line) < len(group.machine.gpus):
+                line.append(Waiter(wanted.among, wanted.count, job_id, uid=os.getuid()))
         if self.reserver and not ahead:
             self.reserver.stop_waiting()
         if self.settled:
@@ -230,12 +219,15 @@ class Dispatcher:
         return True
 
     def _stop_group(self, group: Group, never: str) -> None:
+        """Skip the jobs whose --after has failed, or else hold the whole sweep."""
+        if never:
+            self._set_aside(group.jobs, "skipped", never)
+            return
         siblings = [
             i for other in self.groups.values() if other.token == group.token for i in other.jobs
         ]
-        self._set_aside(siblings, "skipped" if never else "held", never or submissions.BRAKE_REASON)
-        if not never:
-            notify.of_brake(submissions.read_cached(group.token))
+        self._set_aside(siblings, "held", submissions.BRAKE_REASON)
+        notify.of_brake(submissions.read_cached(group.token))
 
     def _throttle(self, group: Group) -> str:
         if group.max_parallel:
@@ -287,7 +279,7 @@ class Dispatcher:
             if not (taken := self.reserver.take(wanted, verdict, overview, group.machine, claim)):
                 return ""
             grant = taken
-            if not ahead:
+            if not (ahead or wanted.reservation):
                 self.reserver.stop_waiting()  # Our next job goes to the back of the line.
         else:
             member = self.pool.choose(key)

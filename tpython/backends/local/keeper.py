@@ -83,7 +83,8 @@ class Keeper:
         self.held.append(submissions.enter(submission.token, submissions.RUNNING))
         try:
             self._claim_cpus()
-            self.guard.entrust(self.job.id, self.start.locks)
+            self._entrust()
+            submissions.keep_runtime(submission.token)
             ending = self._run()
         except signals.Stopped:
             ending = Ending("killed", "stopped by request")
@@ -140,6 +141,7 @@ class Keeper:
         self.streams = Streams(
             log_fd, job.folder, attended=bool(link), pty=link.pty if link else None
         )
+        self._entrust()
         self.supervisor = Supervisor(
             self.streams, self.guard.pipe, link.from_front if link else None, self._grace
         )
@@ -174,7 +176,12 @@ class Keeper:
 
     def _keep_claim(self) -> None:
         if self.start.grant.published and self.start.grant.published.restore():
-            self.guard.entrust(self.job.id, self.start.locks)
+            self._entrust()
+
+    def _entrust(self) -> None:
+        """Give the guard what it needs to end the job, should we be killed."""
+        outputs = self.streams.sources if self.streams else ()
+        self.guard.entrust(self.job.id, [*self.start.locks, *outputs])
 
     def _note_suspension(self, suspended: bool) -> None:
         with suppress(OSError):

@@ -108,8 +108,9 @@ def _work(first: Start, guard: Guard, line: socket.socket) -> None:
     start: Start | None = first
     while start:
         Keeper(start, guard).run(offer if first.submission.size > 1 else line.close)
-        # Someone who has asked for that job to stop may be about to signal us.
-        stopping = os.path.exists(start.job.stop_file)
+        # Someone who has asked for that job to stop may be about to signal us. And the next
+        # job needs a guard, which may have been killed.
+        stopping = os.path.exists(start.job.stop_file) or not guard.is_alive()
         start = _next(first, line, 0 if stopping else _IDLE_FOR) if line.fileno() >= 0 else None
         if start and stopping:
             for fd in start.locks:
