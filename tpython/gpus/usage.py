@@ -92,11 +92,7 @@ def with_claims(views: Iterable[GpuUsage], claims: Sequence[Claim]) -> list[GpuU
 
 
 def _holder(process: GpuProcess) -> Holder:
-    import psutil
-
-    try:
-        uid = psutil.Process(process.pid).uids().real
-    except (psutil.Error, ValueError):
+    if (uid := tree.real_uid(process.pid)) is None:
         return Holder(process.pid, process.memory_mib, None)
     return Holder(process.pid, process.memory_mib, uid, tree.tag_of(process.pid))
 

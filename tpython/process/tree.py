@@ -87,6 +87,12 @@ def owner(pid: int) -> int:
     return os.stat(f"/proc/{pid}").st_uid
 
 
+def real_uid(pid: int) -> int | None:
+    """Who started the process. None if it is hidden, or has gone."""
+    _, found, rest = read_if_there(f"/proc/{pid}/status").partition(b"\nUid:")
+    return int(rest.split()[0]) if found else None
+
+
 def children(pid: int) -> list[int]:
     """Oldest first. This reads only that process, where psutil would read every one."""
     found: list[int] = []
