@@ -7,8 +7,9 @@ import tempfile
 from collections.abc import Sequence
 
 from tpython.base.errors import TpythonError
-from tpython.command.interpreter import locate
+from tpython.command.interpreter import first_found, locate
 from tpython.model import Env
+from tpython.process import programs
 
 _LIMIT = 60
 _DUMP = ["/bin/sh", "-c", 'cat /proc/$$/environ >"$0"']
@@ -23,23 +24,17 @@ def after_rc_file(shell: str, env: Env, cwd: str) -> Env:
 
 
 def in_conda_env(name: str, env: Env, cwd: str) -> Env:
-    programs = [env.get("CONDA_EXE"), "conda", env.get("MAMBA_EXE"), "mamba", "micromamba"]
-    for program in filter(None, programs):
-        try:
-            conda = locate(program, env, cwd)
-        except TpythonError:
-            continue
-        argv = [conda, "run", "-p" if "/" in name else "-n", name]
-        return _capture(argv, env, cwd, f"the conda environment {name}", "See `conda env list`.")
-    raise TpythonError(
-        f"--conda_env {name} needs conda, mamba or micromamba, and none was found.",
-        "Put one on PATH, or add --shell bash if your rc file sets it up.",
-    )
+    names = [env.get("CONDA_EXE"), "conda", env.get("MAMBA_EXE"), "mamba", "micromamba"]
+    if not (conda := first_found(filter(None, names), env, cwd)):
+        raise TpythonError(
+            f"--conda_env {name} needs conda, mamba or micromamba, and none was found.",
+            "Put one on PATH, or add --shell bash if your rc file sets it up.",
+        )
+    argv = [locate(conda, env, cwd), "run", "-p" if "/" in name else "-n", name]
+    return _capture(argv, env, cwd, f"the conda environment {name}", "See `conda env list`.")
 
 
 def _capture(argv: Sequence[str], env: Env, cwd: str, what: str, fix: str) -> Env:
-    from tpython.process import programs
-
     with tempfile.NamedTemporaryFile(prefix="tpython-env-") as file:
         try:
             reply = programs.run([*argv, *_DUMP, file.name], env=env, cwd=cwd, limit=_LIMIT)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import re
 import subprocess
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
+from tpython.base import files
 from tpython.base.errors import NOT_EXECUTABLE, NOT_FOUND, TpythonError
 
 # Finds torch's version file without importing torch, which takes seconds.
@@ -39,14 +41,17 @@ def locate(name: str, env: Mapping[str, str], cwd: str) -> str:
     raise TpythonError(f"{name or repr(name)} was not found.", fix, NOT_FOUND)
 
 
-def find_python(env: Mapping[str, str], cwd: str) -> str | None:
-    for name in ("python", "python3"):
-        try:
+def first_found(names: Iterable[str], env: Mapping[str, str], cwd: str) -> str | None:
+    """The first of `names` that can be run."""
+    for name in names:
+        with suppress(TpythonError):
             locate(name, env, cwd)
-        except TpythonError:
-            continue
-        return name
+            return name
     return None
+
+
+def find_python(env: Mapping[str, str], cwd: str) -> str | None:
+    return first_found(("python", "python3"), env, cwd)
 
 
 def ask_torch(python: str, env: Mapping[str, str], cwd: str) -> Callable[[], Versions | None]:
@@ -72,11 +77,7 @@ def ask_torch(python: str, env: Mapping[str, str], cwd: str) -> Callable[[], Ver
 
 def _version(package: str) -> tuple[int, int]:
     for name in ("version.py", "__init__.py"):
-        try:
-            with open(f"{package}/{name}", "rb") as file:
-                found = re.search(rb"""__version__[^=\n]*=\s*["'](\d+)\.(\d+)""", file.read())
-        except OSError:
-            continue
-        if found:
+        source = files.read_if_there(f"{package}/{name}")
+        if found := re.search(rb"""__version__[^=\n]*=\s*["'](\d+)\.(\d+)""", source):
             return int(found[1]), int(found[2])
     return (2, 0)  # An unusual build is far more likely new than old.

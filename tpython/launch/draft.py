@@ -55,7 +55,7 @@ class _CodeToFreeze:
 
 
 class Draft:
-    """Jobs with ids, frozen code and records, which count for nothing until `commit`.
+    """Jobs with ids, frozen code and records, which nothing runs or lists until `commit`.
 
     Only the first job is kept in memory.
     """
@@ -153,10 +153,7 @@ class Draft:
             self.first = job
 
     def commit(self) -> int:
-        """Make the jobs count.
-
-        Returns the first one's lock if it runs in the foreground, else -1.
-        """
+        """Make the jobs active. Returns the lock of a job in the foreground, or else -1."""
         self.write(self.first)
         submissions.write(self.submission, durable=self.durable, held=self.spec.request.hold)
         if not self.first.foreground:  # Otherwise the keeper does this, after the start.
@@ -200,7 +197,7 @@ def draft(
     recovery.settle_crashed()
     made, lock = Draft(submission, first, on_commit), None
     try:
-        lock = submissions.enter(submission.token, submissions.IN_USE)  # It is no leftover.
+        lock = submissions.enter(submission.token, submissions.IN_USE)  # Keeps `clean` away.
         made.fill(others)
         yield made
     except BaseException as error:

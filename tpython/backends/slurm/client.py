@@ -21,7 +21,7 @@ _KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")
 _OF_AN_OUTER_JOB = ("SLURM", "SRUN_", "PMI_", "PMIX_", "PET_", "TORCHELASTIC_")
 # Defaults in the user's shell that would repeat the job, empty its environment, or clash with
 # what it asks for.
-_MEDDLING = (
+_UNWANTED_DEFAULTS = (
     *("SBATCH_ARRAY_INX", "SBATCH_WAIT", "SBATCH_EXPORT", "SBATCH_GRES", "SBATCH_GPUS"),
     *("SBATCH_GPUS_PER_NODE", "SLURM_MEM_PER_CPU", "SLURM_MEM_PER_GPU", "SLURM_MEM_PER_NODE"),
 )
@@ -50,7 +50,7 @@ def for_new_job(env: Mapping[str, str]) -> Env:
             "Unset it. SLURM_CLUSTERS may name one other cluster.",
         )
     outer = _OF_AN_OUTER_JOB if "SLURM_JOB_ID" in env else ()
-    dropped = (*DEVICE_VARIABLES, *_MEDDLING, JOB_ID, RUN_TAG)
+    dropped = (*DEVICE_VARIABLES, *_UNWANTED_DEFAULTS, JOB_ID, RUN_TAG)
     return {
         name: value
         for name, value in env.items()

@@ -32,7 +32,7 @@ _say_once = cache(text.say)
 
 
 class ScriptReport(NamedTuple):
-    """What a job's script has written. `last` is its latest word."""
+    """What a job's script has written to its status file. `last` is the latest event there."""
 
     last: str = ""
     started: float = 0
