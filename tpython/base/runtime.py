@@ -14,7 +14,7 @@ from tpython.base import locks, paths, text
 
 # What a job's keeper may import. tpython's own two packages come first.
 _OURS = ("tpython", "topology")
-_LIBRARIES = ("psutil", "pynvml", "git", "gitdb", "smmap", "charset_normalizer", "tomli")
+_LIBRARIES = ("psutil", "pynvml", "tomli")
 
 _STARTED_FROM = os.path.dirname(tpython.__path__[0])
 # Whether a job or a dispatcher started this process. Otherwise it is the installed tpython.

@@ -1,14 +1,22 @@
-"""Put right the records of jobs whose keeper or launcher has died."""
+"""Put right the records of jobs whose keeper, launcher or host has gone.
+
+A host goes when a container is made again: the home is the same, under a new host name. But the
+home may also be shared with machines that are alive. A free lock proves that its holder has gone
+only if this kernel would have seen it, so no other host's jobs are ever judged.
+"""
 
 from __future__ import annotations
 
+import os
 from contextlib import suppress
+from functools import cache
 
-from tpython.base import locks, paths, store, text
-from tpython.jobs import former_hosts, lifecycle, records
+from tpython.base import files, locks, paths, store, text
+from tpython.jobs import changes, lifecycle, records, submissions
 from tpython.jobs.records import Job
 from tpython.process import tree
 
+_LOCAL_DISKS = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "overlay")
 _OLDEST = 64  # A launch looks no further, since thousands of jobs may wait behind those that ran.
 ORPHANED = "its keeper was killed, so its output is no longer logged"
 
@@ -19,7 +27,7 @@ def settle(job: Job, why: str = "its keeper died, or the machine restarted") -> 
     if waits or job.host == paths.CLUSTER or (job.finished and not records.is_active(job)):
         return job
     if job.host != paths.hostname():
-        if not former_hosts.is_abandoned(job):
+        if not is_abandoned(job):
             return job
         why = f"its host {job.host} is gone"
     # On a full disk, a later look will.
@@ -44,3 +52,44 @@ def settle_crashed() -> None:
                 job = records.read(job_id)
                 if job.state == "running" and (job := settle(job)).finished:
                     text.say(f"{job._replace(started=0).outcome}.")
+
+
+@cache
+def _home_disk() -> str:
+    return paths.disk_kind(paths.home())
+
+
+def _would_see_its_locks(job: Job) -> bool:
+    """Whether the job's host ran on this kernel, or on this disk before the last restart."""
+    boot = job.born.partition("/")[0] or files.read_if_there(changes.boot_path(job.host)).decode()
+    if boot == tree.boot_id():
+        return True
+    import psutil
+
+    restarted = max(job.submitted, job.started) < psutil.boot_time()
+    return (restarted or not boot) and _home_disk() in _LOCAL_DISKS
+
+
+def is_abandoned(job: Job) -> bool:
+    """Whether a job of another host has nobody left there to run it or to start it."""
+    if locks.path_is_held(records.marker(job.id, job.host)):
+        return False
+    waits = job.state != "running" and not job.foreground
+    return not (waits and locks.path_is_held(changes.lock_path(job.host))) and _would_see_its_locks(
+        job
+    )
+
+
+def take_over(job: Job) -> None:
+    """Move the waiting jobs of this one's submission to this host."""
+    here, submission = paths.hostname(), submissions.read(job.submission)
+    paths.private(f"{paths.host()}/active")
+    submissions.amend(submission.token, host=here)
+    for job_id in submission.ids:
+        with lifecycle.own(job_id, job.host) as owned:
+            if owned and owned.job.state in ("queued", "held"):
+                lock = records.activate_locked(owned.job._replace(host=here))
+                owned.update(host=here)
+                os.unlink(records.marker(job_id, job.host))
+                locks.release(lock)
+    changes.announce(submission.ids)

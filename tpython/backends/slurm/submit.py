@@ -10,16 +10,20 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from tpython.backends.protocol import Receipt
-from tpython.backends.slurm import allocation, arrays, client, disks, printed
+from tpython.backends.slurm import allocation, arrays, client, printed
 from tpython.backends.slurm.arrays import Batch
 from tpython.base import paths, text
 from tpython.base.errors import TpythonError
 from tpython.command import shell
 from tpython.jobs import lifecycle, records
 from tpython.jobs.records import Job
+from tpython.jobs.submissions import Submission
 from tpython.launch.draft import Draft
 from tpython.model import Env, JobSpec
 from tpython.process import log, signals
+
+_SHARED_DISKS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "panfs", "wekafs", "cifs", "fuse")
+_USUALLY_LOCAL = ("/tmp", "/var/tmp", "/dev/shm", "/run")
 
 
 class SlurmSubmitter:
@@ -54,8 +58,7 @@ class SlurmSubmitter:
     def submit(self, draft: Draft) -> Receipt:
         """Submit the jobs held, record them, and only then let them run."""
         env = client.for_new_job(draft.spec.context.env)
-        for warning in disks.warnings(draft.submission):
-            text.say(warning)
+        _warn_of_local_disks(draft.submission)
         after = (records.read(i) for i in draft.spec.after if i not in draft.spec.after_any)
         if failed := next((job for job in after if job.finished and not job.succeeded), None):
             reason = f"job {failed.id} did not succeed"
@@ -70,6 +73,22 @@ class SlurmSubmitter:
             _release(numbers, env)
         job = draft.first
         return Receipt(job, f"job {job.id} is SLURM's job {job.slurm_id}, log {job.log}")
+
+
+def _warn_of_local_disks(submission: Submission) -> None:
+    """A local disk may be exported to the nodes, so it is suspect only beside a network disk."""
+    network = paths.disk_kind(submission.context.cwd).startswith(_SHARED_DISKS)
+    places = [("tpython's records", os.path.realpath(paths.home()), "TPYTHON_HOME")]
+    if workspace := submission.workspace:
+        setting = "TPYTHON_HOME" if workspace.in_place else "TPYTHON_HOME or [workspace] dir"
+        places.insert(0, ("the workspace", workspace.folder, setting))
+    for what, folder, setting in places:
+        kind = paths.disk_kind(folder)
+        temporary = kind == "tmpfs" or any(paths.inside(folder, top) for top in _USUALLY_LOCAL)
+        if not kind.startswith(_SHARED_DISKS) and (temporary or network):
+            fix = f"Point {setting} at a shared disk."
+            text.say(f"the nodes are unlikely to see {what} in {folder}. {fix}")
+            return
 
 
 def _send(draft: Draft, batches: Sequence[Batch], env: Env) -> list[str]:
