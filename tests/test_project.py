@@ -34,7 +34,7 @@ def test_installed_elsewhere_it_runs_the_main_job_in_another_environments_python
         shutil.copytree(
             REPOSITORY / name, checkout / name, ignore=shutil.ignore_patterns("__pycache__")
         )
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "README.md", "hatch_build.py"):
         shutil.copy(REPOSITORY / name, checkout)
     pip, venv = [BIN / "python", "-m", "pip", "-q"], me.home / "own"
     offline = ["--no-index", "--no-deps", "--no-build-isolation"]

@@ -55,7 +55,7 @@ def test_imports_point_down_only():
 
 
 def test_the_hook_imports_nothing_of_tpythons():
-    inside = [source for module, source in SOURCES.items() if re.search(r"in_job|\.hook$", module)]
+    inside = [source for module, source in SOURCES.items() if re.search(r"\.hook$", module)]
     assert inside
     assert [name for source in inside for name in imports(source) if "tpython" in name] == []
 
@@ -76,4 +76,6 @@ def test_nothing_above_the_backends_asks_whether_a_job_is_on_slurm():
 
 
 def test_only_topology_knows_a_vendor():
-    assert {package(m) for m in modules_with(r"nvml\b|_VISIBLE_DEVICES")} == {"topology"}
+    assert {package(m) for m in modules_with(r"\bnvml\b|import pynvml|_VISIBLE_DEVICES")} == {
+        "topology"
+    }

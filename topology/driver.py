@@ -15,6 +15,8 @@ DEVICE_VARIABLES = (
     "GPU_DEVICE_ORDINAL",
     "ZE_AFFINITY_MASK",
 )
+# Those that scripts overwrite, and that the job's library keeps within its GPUs.
+FENCED_VARIABLES = DEVICE_VARIABLES[:2]
 _DEVICE_FILES = (b"/dev/nvidia-uvm", b"/dev/kfd")
 _OUT_OF_MEMORY = (
     b"CUDA out of memory",

@@ -7,9 +7,10 @@ import sys
 
 def main() -> None:
     gc.set_threshold(50_000)  # Imports make no garbage, so collecting during them is time lost.
-    if hook := sys.modules.get("_tpython.hook"):  # A job is calling us.
-        hook.switch_off()
     _shield_imports()
+    from tpython.base import environment
+
+    environment.leave_job()
     from tpython.cli.router import route
 
     route(os.path.basename(sys.argv[0]), sys.argv[1:])

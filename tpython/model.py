@@ -206,7 +206,7 @@ class Context(NamedTuple):
 
 
 class Workspace(NamedTuple):
-    """If `in_place`, the jobs run in the project, and `folder` holds only the hook and its index.
+    """If `in_place`, the jobs run in the project, and `folder` holds what the library needs.
 
     Otherwise it holds a whole copy, in which `/a/b` is `FOLDER/fs/a/b`. So paths that climb out of
     the root still work.
@@ -221,7 +221,6 @@ class Workspace(NamedTuple):
     snapshot: str = ""  # Its name. Version 1 had an archive instead.
     in_place: bool = False
     kept_code: str = ""  # The folder that --remove_temp_dir 0 leaves of a job that ran in place.
-    shims: str = ""  # The folder with the `python` that puts the hook back.
 
     @property
     def has_just_arrived(self) -> bool:
@@ -230,7 +229,13 @@ class Workspace(NamedTuple):
 
     @property
     def hook(self) -> str:
+        """The folder with a copy's `sitecustomize`."""
         return f"{self.folder}/tpython-hook"
+
+    @property
+    def notes(self) -> str:
+        """The library's folder for a printed script, and for questions to a script."""
+        return f"{self.folder}/notes"
 
     @property
     def code(self) -> str:
@@ -275,6 +280,14 @@ class JobSpec(NamedTuple):
     links: tuple[NodeLink, ...] = ()
 
 
+class Preload(NamedTuple):
+    """The library that a job's processes load, and the folder in which it leaves notes."""
+
+    library: str
+    notes: str
+    frozen: str = ""  # The workspace whose code it serves, if any.
+
+
 class Code(NamedTuple):
     """Where the job finds its code. By default it is the project's own, as it was typed."""
 
@@ -283,9 +296,7 @@ class Code(NamedTuple):
     hook: str = ""
     commit: str = ""
     configs: Mapping[int, str] = {}
-    env: Mapping[str, str] = {}  # What else the hook needs.
-    runner: tuple[str, ...] = ()  # Stands before a program that the hook cannot enter.
-    shell_lines: tuple[str, ...] = ()  # The commands of `each`, with the runner before scripts.
+    preload: Preload | None = None
     rank_script: str = ""  # A copy of rank.sh, for a node that may lack tpython.
 
 
@@ -307,6 +318,7 @@ class Placement(NamedTuple):
     # How many GPUs someone else (SLURM) chose. The variables that name them then stay.
     granted: int | None = None
     devices: Mapping[str, str] = {}  # The variables that show the job its GPUs.
+    uuids: tuple[str, ...] = ()
     on_node: bool = False  # Each rank learns its CPUs only when SLURM has started it.
 
     @property
@@ -316,7 +328,7 @@ class Placement(NamedTuple):
 
 class Plan(NamedTuple):
     argv: tuple[str, ...]
-    env: dict[str, str]  # Changes to the caller's environment.
+    env: dict[str, str]  # Changes to the caller's environment. For a real run, all of it.
     cwd: str
     # Whether `argv` starts an agent, whose children each wrap one rank.
     ranked: bool = False

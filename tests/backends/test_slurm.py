@@ -222,7 +222,7 @@ def test_from_inside_an_allocation_the_outer_job_is_left_behind(me):
     inner = "tpython --slurm --gpus none --wait probe.py"
     me.spawn("srun", "--gres=gpu:2", "--mem=100", "--cpus-per-task=2", "sh", "-c", inner).finish()
     (found,) = probes(me.log())
-    assert (found["gpus"], found["env"]["SLURM_CONF"]) == (None, me.env["SLURM_CONF"])
+    assert (found["gpus"], found["env"]["SLURM_CONF"]) == ("", me.env["SLURM_CONF"])
     assert {"SLURM_CPUS_PER_TASK", "SLURM_STEP_GPUS"}.isdisjoint(found["env"])
 
 
@@ -367,7 +367,7 @@ def test_a_sites_wrapper_and_the_users_sbatch_defaults_do_not_mislead(me):
     env |= {"SBATCH_GRES": "gpu:2", "SLURM_MEM_PER_CPU": "100"}
     me.run("--slurm", "--wait", "--gpus", "none", "--mem", "1G", "probe.py", env=env)
     (found,) = probes(me.log())
-    assert (found["gpus"], found["env"]["MINE"]) == (None, "1")
+    assert (found["gpus"], found["env"]["MINE"]) == ("", "1")
     assert "SBATCH_CLUSTERS" in me.refused(
         "--slurm", "probe.py", env={"SBATCH_CLUSTERS": "far"}, code=125
     )
@@ -449,3 +449,26 @@ def test_each_point_of_a_sweep_has_its_own_directory_environment_and_code(me):
     me.run("release", "s")
     me.run("wait", "s")
     assert told(me, range(1, 5)) == expected(me)
+
+
+def test_a_job_on_a_node_gets_frozen_code_and_stays_on_the_gpus_that_slurm_chose(me):
+    show = "printenv CUDA_VISIBLE_DEVICES"
+    me.write("run.sh", f"grep lr c.yaml; {show}; CUDA_VISIBLE_DEVICES=7,6 {show}")
+    me.write("c.yaml", "lr: 1\n")
+    job_id = me.run("exec", "--slurm", "--hold", "--ngpus", 1, "bash", "run.sh").stdout.strip()
+    me.write("c.yaml", "lr: 22\n")
+    me.write("run.sh", "echo edited")
+    me.run("release", job_id)
+    me.run("wait", job_id)
+    until(lambda: "CUDA_VISIBLE_DEVICES was set to 7,6" in me.log())
+    config, granted, fenced = re.findall(r"(?m)^(?:lr: )?\d+$", me.log())
+    assert (config, fenced) == ("lr: 1", granted)
+
+
+def test_a_node_that_cannot_load_the_library_does_not_start_the_job(me):
+    job_id = submit(me, "--hold", "probe.py")
+    next(me.state.glob("runtimes/*/tpython/workspace/preload/libtpython.so")).write_bytes(b"")
+    me.run("release", job_id)
+    me.run("wait", job_id, code=125)
+    assert "this node cannot load the library" in me.log()
+    assert probes(me.log()) == []

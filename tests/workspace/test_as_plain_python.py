@@ -1,8 +1,5 @@
 """A job is the job that plain python would have run at the moment of submission."""
 
-import os
-import random
-
 import pytest
 from bed import oracle
 from bed.oracle import Case
@@ -210,11 +207,16 @@ CASES = {
         """,
         CONFIG,
     ),
-    "a control file": Case(
+    "a linked control file": Case(
+        "print(open('conf/base.yaml').read()); pause(); print(open('conf/base.yaml').read())",
+        CONFIG | {".tpython.toml": "workspace.link = ['conf/base.yaml']"},
+        EDIT_CONFIG,
+        "seen",
+    ),
+    "a config that is read again for each trial": Case(
         "print(open('conf/base.yaml').read()); pause(); print(open('conf/base.yaml').read())",
         CONFIG,
         EDIT_CONFIG,
-        "seen",
     ),
     "a copy of the config for the record": Case(
         "open('conf/base.yaml'); pause(); shutil.copy('conf/base.yaml', 'a.out'); print(1)",
@@ -230,97 +232,6 @@ CASES = {
 }
 
 
-@pytest.fixture(params=["", *os.environ.get("JOB_PYTHONS", "").split()])
-def python(request, me):
-    """JOB_PYTHONS may name the bin folders of further Pythons to run the jobs in."""
-    return {"PATH": f"{request.param}:{me.env['PATH']}".lstrip(":")}
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_it_is_as_under_python(me, python, name):
     oracle.check(me, CASES[name], python)
-
-
-OPERATIONS = """
-    import random
-    def operate(seed, count):
-        chance = random.Random(seed)
-        for _ in range(count):
-            one, two = (chance.choice([str(HERE) + "/", ""]) + chance.choice(NAMES) for _ in "ab")
-            text = str(chance.random())[: chance.choice([1, 9])]
-            step = chance.choice(STEPS)
-            try:
-                outcome = eval(step)
-            except (OSError, shutil.Error) as error:
-                outcome = type(error).__name__
-            print(step, one, two, outcome, flush=True)
-    def walk(top):
-        return sorted((at, sorted(a), sorted(b)) for at, a, b in os.walk(top) if ".git" not in at)
-    NAMES = "a.py b.py c.json last.pt new.py pkg pkg/m.py pkg/d.yaml other other/m.py".split()
-    STEPS = [
-        *["open(one).read()", "os.path.isfile(one) and os.path.getsize(one)", "walk('.')"] * 2,
-        "Path(one).write_text(text)", "open(one, 'a').write(text)", "open(one, 'r+').write(text)",
-        "os.rename(one, two)", "os.link(one, two)", "os.symlink(os.path.abspath(one), two)",
-        "os.remove(one)", "os.chmod(one, 0o750)", "os.mkdir(one)", "shutil.rmtree(one)",
-        "shutil.copy(one, two)", "oct(os.lstat(one).st_mode)", "sorted(os.listdir(one))",
-        "subprocess.call(['sh', '-c', f'echo {text} >> {one}'], stderr=-3) > 0",
-        "subprocess.call(['mv', one, two], stderr=-3)", "subprocess.call(['rm', '-rf', one])",
-    ]
-    seed = int(sys.argv[1])
-    operate(seed, 25)
-    if sys.argv[2:] != ["child"]:
-        subprocess.run([sys.executable, __file__, str(-seed - 1), "child"], check=True)
-        operate(seed + 10**6, 25)
-"""
-SEEDS = range(int(os.environ.get("SEEDS", "12")))
-
-
-@pytest.mark.parametrize("seed", SEEDS)
-def test_random_file_operations_give_the_same_output_and_files(me, python, seed):
-    files = {name: name for name in ("a.py", "b.py", "c.json", "last.pt", "pkg/m.py", "pkg/d.yaml")}
-    oracle.check(me, Case(OPERATIONS, files, command=("python", "main.py", str(seed))), python)
-
-
-SURVEY = """
-    import inspect, pkgutil
-    pause()
-    for found in pkgutil.walk_packages([str(HERE)]):
-        if found.name != "main":
-            module = importlib.import_module(found.name)
-            print(module.__file__, module.NAME, inspect.getsource(module))
-            print(os.path.getsize(module.__file__), open(module.__file__).read())
-    print(sorted(glob.glob("pkg/**/*.yaml", recursive=True)), (HERE / "pkg/sub/a.yaml").read_text())
-    if not sys.argv[1:]:
-        sys.stdout.flush()
-        subprocess.run([sys.executable, "main.py", "child"], check=True)
-"""
-
-
-@pytest.mark.parametrize("seed", SEEDS)
-def test_random_edits_after_submission_go_unnoticed(me, python, seed):
-    chance = random.Random(seed)
-    modules = ["a.py", "b.py", "pkg/__init__.py", "pkg/m.py", "pkg/sub/__init__.py", "pkg/sub/n.py"]
-    files = {name: f"NAME = {name!r}\n" for name in modules} | {"pkg/sub/a.yaml": "1"}
-    steps = [
-        "echo 'NAME = 0' > {file}",
-        "sed -i s/NAME/NAMF/ {file}",
-        "rm {file}",
-        "mv {file} {module}",
-        "mv {file} $(dirname {file})/renamed.py",
-        "rm -r {folder}",
-        "mv {folder} {folder}2",
-        "echo 'x(' > {folder}/added.py",
-        "mkdir a; touch a/__init__.py",
-        "rm -r {folder}; touch {folder}.py",
-        "python -m compileall -q .",
-    ]
-    edits = [
-        chance.choice(steps).format(
-            file=chance.choice([*modules, "main.py"]),
-            module=chance.choice(modules),
-            folder=chance.choice(["pkg", "pkg/sub"]),
-        )
-        for _ in range(chance.randint(2, 7))
-    ]
-    edit = "".join(f"({step}) || true; " for step in edits)
-    oracle.check(me, Case(SURVEY, files, edit, chance.choice(["queued", "pause"])), python)

@@ -259,9 +259,9 @@ def test_one_experiment_folder_takes_one_run_and_warns_of_another_commit(experim
     assert "already running" in me.refused("train.py", "runs/a", code=125)
 
 
-def test_a_config_edited_during_the_run_is_noted(me):
+def test_an_edit_to_a_config_that_is_not_frozen_is_noted(me):
     me.write("run.yaml", "a: 1")
-    job = me.start("hold.py", "go", "--config", "run.yaml").wait_for("started")
+    job = me.start("--new_dir", 0, "hold.py", "go", "--config", "run.yaml").wait_for("started")
 
     def noted():
         me.write("run.yaml", "a: 22")

@@ -37,8 +37,7 @@ def test_a_chain_of_jobs_passes_its_state_on(me, how):
     me.run("release", "1")
     me.run("wait", "3")
     assert json.loads(me.read("state.json")) == 33
-    if not verb:
-        assert "state.json was written by another job" in me.log(3)
+    assert "state.json was written by another job" in me.log(3)
 
 
 def test_each_job_that_a_driver_submits_keeps_the_config_that_was_written_for_it(me):
@@ -90,7 +89,7 @@ def test_a_write_under_a_folder_that_has_gone_creates_it(me):
     assert os.listdir(me.project / "pkg") == ["out.txt"]
 
 
-def test_the_log_names_each_frozen_answer_once_and_what_the_hook_cannot_reach(me):
+def test_the_log_names_each_frozen_answer_once(me):
     me.write("main.py", "for _ in 'ab': open('net.py').read()")
     for name in ("net.py", "kernel.cu"):
         me.write(name, "1")
@@ -101,12 +100,6 @@ def test_the_log_names_each_frozen_answer_once_and_what_the_hook_cannot_reach(me
     me.run("wait", "1")
     assert me.log().count("net.py has changed, so the job gets its frozen form") == 1
     assert "frozen: kernel.cu. " in me.log()
-    assert "--cwd copy" in me.log()
-
-
-def test_the_start_line_calls_only_that_frozen_which_is(me):
-    assert "code not frozen" in me.run("exec", "python", "-I", "probe.py").stderr
-    assert "Python code frozen" in me.run("exec", "true").stderr
 
 
 def test_a_linked_file_stays_live(me):
@@ -176,7 +169,7 @@ def test_a_snapshot_with_a_file_missing_stops_the_job(me, when):
     assert "it lacks net.py" in me.refused("rerun", "1", code=125)
 
 
-@pytest.mark.parametrize("gone", ["", "index", "tpython-hook"])
+@pytest.mark.parametrize("gone", ["", "frozen.index", "journal"])
 def test_a_workspace_that_was_cleaned_away_stops_the_job(me, gone):
     me.queue("--hold", "probe.py")
     me.spawn("rm", "-r", me.workspaces()[0] / gone).finish()

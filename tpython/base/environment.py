@@ -15,8 +15,7 @@ RUN_TAG = "TPYTHON_RUN"
 SET_FOR_JOB = "TPYTHON_SET"
 # For a job without GPUs: what the variables that hide them were before, as JSON.
 HIDDEN_FOR_JOB = "TPYTHON_HIDDEN"
-# The hook has these too, since it imports nothing of tpython's.
-HOOK_FOLDER, HOOK_VARIABLE, SHIMS_FOLDER = "tpython-hook", "TPYTHON_HOOK", "tpython-shims"
+HOOK_FOLDER = "tpython-hook"
 _INNOCENT_WORDS = "TOKENI[SZ]|KEY_?(POINT|FRAME|WORD|BOARD|MAP)|(MON|DON|TUR|HOC|HOT)KEY"
 
 
@@ -57,9 +56,19 @@ def of_caller() -> dict[str, str]:
         entries = env.pop("PYTHONPATH").split(":")
         if kept := [entry for entry in entries if os.path.basename(entry) != HOOK_FOLDER]:
             env["PYTHONPATH"] = ":".join(kept)
-    if SHIMS_FOLDER in env.get("PATH", ""):
-        env["PATH"] = ":".join(
-            entry for entry in env["PATH"].split(":") if SHIMS_FOLDER not in entry
-        )
-    env.pop(HOOK_VARIABLE, None)
     return env
+
+
+def leave_job() -> None:
+    """If a job has started this tpython, switch off the job's library here and in children."""
+    if not os.environ.pop("TPYTHON_NOTES", ""):
+        return
+    import ctypes
+
+    with suppress(AttributeError):
+        ctypes.CDLL(None).tpython_switch_off()
+    for name in ("FROZEN", "STATE", "FENCE", "GPUS", "GPU_UUIDS", "SLURM_STEP"):
+        os.environ.pop(f"TPYTHON_{name}", None)
+    entries = re.split("[: ]", os.environ.pop("LD_PRELOAD", ""))
+    if theirs := [entry for entry in entries if entry and not entry.endswith("libtpython.so")]:
+        os.environ["LD_PRELOAD"] = ":".join(theirs)

@@ -6,14 +6,9 @@ import json
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
-from tpython.base import environment, paths, store, text
+from tpython.base import environment, paths, runtime, store, text, typed_json
 from tpython.base.errors import CANNOT_START, usage
-
-if TYPE_CHECKING:
-    from tpython.model import Workspace
-    from tpython.workspace.job_files import JobFiles
 
 
 def run(words: list[str]) -> int:
@@ -22,51 +17,44 @@ def run(words: list[str]) -> int:
     return _STEPS[words[0]](*words[1:]) or 0
 
 
-def _freeze(source: str, at_the_end: str, shell: str) -> None:
-    """Make a private copy of the project for a script, and print its folder."""
-    print(_workspace(source, at_the_end, shell, in_place=False).folder)
-
-
-def _snapshot(source: str, at_the_end: str, programs: str, shell: str) -> None:
-    """Freeze the code for a script that runs in the project, and print its workspace."""
-    workspace = _workspace(source, at_the_end, shell, in_place=True)
-    _files_of(workspace).begin(runs_programs=programs != "python")
-    print(workspace.folder)
-
-
-def _workspace(source: str, at_the_end: str, shell: str, *, in_place: bool) -> Workspace:
+def _freeze(where: str, source: str, at_the_end: str, shell: str) -> None:
+    """Freeze the code for a printed script, and print the workspace."""
     from tpython.config import settings
     from tpython.control.clean import OWNER_FILE
     from tpython.jobs import saved_code
     from tpython.process import tree
-    from tpython.workspace import freeze
+    from tpython.workspace import freeze, library
 
-    chosen = settings.load(os.getcwd()).settings
-    use = freeze.Use(paths.token(), environment.of_caller(), in_place, at_the_end == "keep")
-    workspace = freeze.freeze(store.unpack(freeze.Source, json.loads(source)), chosen, use)
+    runtime.enter()
+    chosen, env = settings.load(os.getcwd()).settings, environment.of_caller()
+    use = freeze.Use(paths.token(), env, where == "project", at_the_end == "keep")
+    loads = library.loads("", env, needed=use.in_place)
+    workspace = freeze.freeze(typed_json.decode(freeze.Source, json.loads(source)), chosen, use)
     owner = f"{paths.hostname()} {shell} {tree.birth(int(shell))}\n"
     store.write_bytes(f"{workspace.folder}/{OWNER_FILE}", owner.encode())
+    os.mkdir(workspace.notes)
+    if loads:
+        os.symlink(library.path(), f"{workspace.folder}/library")
     saved_code.prune(chosen.saved_code_cap)
-    return workspace
-
-
-def _files_of(workspace: Workspace) -> JobFiles:
-    from tpython.workspace.job_files import JobFiles
-
-    job = os.environ.get(environment.JOB_ID) or os.path.basename(workspace.folder)
-    return JobFiles(workspace, job)
+    print(workspace.folder)
 
 
 def _finish(folder: str) -> int:
     from tpython.workspace import closing
+    from tpython.workspace.running import Run
 
     workspace = closing.read(folder)
-    if workspace.in_place:
-        _files_of(workspace).end(text.say)
-        if workspace.kept_code:
-            text.say(f"the job's code is kept in {workspace.kept_code}.")
+    Run(workspace, workspace.notes).end(text.say)
+    if workspace.kept_code:
+        text.say(f"the job's code is kept in {workspace.kept_code}.")
     report = closing.close(folder, os.path.basename(folder), workspace.keep, text.say)
     return 0 if report.complete else CANNOT_START
+
+
+def _finish_unfrozen(notes: str) -> None:
+    from tpython.workspace.running import Run
+
+    Run(None, notes).end(text.say)
 
 
 def _reap(outlet: str, _tag: str) -> None:
@@ -143,8 +131,8 @@ _STEPS: dict[str, Callable[..., int | None]] = {
     step.__name__[1:]: step
     for step in (
         _freeze,
-        _snapshot,
         _finish,
+        _finish_unfrozen,
         _reap,
         _dispatch,
         _reserved,

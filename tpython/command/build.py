@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from topology import cpulist
-from tpython.base import paths
+from tpython.base import paths, runtime
 from tpython.command import arguments, ranks, threads
 from tpython.model import Code, JobSpec, Placement, Plan, Program, Request
 
 
 def build(spec: JobSpec, placement: Placement, code: Code, port: int) -> Plan:
     request, program, caller = spec.request, spec.program, spec.context.env
-    request = request._replace(args=code.shell_lines or request.args)
     args, changes = arguments.rewrite(request, program, placement.gpu_count, code.configs)
-    argv = [*code.runner, *plain_command(request, program, code.script, args)]
+    argv = plain_command(request, program, code.script, args)
     env = dict(placement.devices)
     defaults: dict[str, str] = {}
     notes = []
@@ -22,7 +21,12 @@ def build(spec: JobSpec, placement: Placement, code: Code, port: int) -> Plan:
     elif placement.on_node and request.cpus and not request.ddp:
         defaults |= threads.pool_size(request.cpus)
     if request.ddp:
-        rank = ["sh", code.rank_script or f"{ranks.HERE}/rank.sh", *_pins(spec, placement), *argv]
+        rank = [
+            "sh",
+            code.rank_script or runtime.path_of("command/rank.sh"),
+            *_pins(spec, placement),
+            *argv,
+        ]
         argv = ranks.launch(request, program, rank, port)
         defaults |= ranks.torchrun_defaults(request, program)
     if placement.share and placement.pinned:
@@ -37,6 +41,8 @@ def build(spec: JobSpec, placement: Placement, code: Code, port: int) -> Plan:
             f"unset {' and '.join(names)} for the job, so that it stays on all of its cores. "
             "--cpu_range none keeps your binding."
         )
+    if code.preload and code.preload.frozen and argv[0] == request.target and "=" not in argv[0]:
+        argv = ["env", *argv]  # Only a process that has the library can start a frozen program.
     if not request.basic:
         defaults["PYTHONUNBUFFERED"] = "1"  # Into a pipe, Python would hold prints back.
     if code.commit:
@@ -44,7 +50,7 @@ def build(spec: JobSpec, placement: Placement, code: Code, port: int) -> Plan:
     env |= {name: value for name, value in defaults.items() if name not in caller}
     if code.hook:
         env["PYTHONPATH"] = ":".join(filter(None, [code.hook, caller.get("PYTHONPATH")]))
-    env, said = env | dict(code.env), tuple(filter(None, notes))
+    said = tuple(filter(None, notes))
     return Plan(tuple(argv), env, code.cwd, bool(request.ddp), tuple(changes), said)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import signal
 from collections.abc import Sequence
@@ -13,7 +12,6 @@ from tpython.model import Program, Request
 # A file to which each failing rank adds its exit code, since torchrun turns them all into 1.
 RANK_EXITS = "TPYTHON_RANK_EXITS"
 
-HERE = os.path.dirname(os.path.abspath(__file__))
 # bash makes background commands ignore INT, and `trap -` undoes that.
 _EACH = (
     'shell=$1; shift; for c; do (trap - INT QUIT; exec "$shell" -c "$c") & p+=($!); done; '

@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from tpython.command.shell import assignments, join, quote
 from tpython.model import Plan
 
-# In a plan, a placeholder for the workspace's path, which is known only when the script runs.
-WORKSPACE = "/@tpython-workspace@"
+# In a plan, placeholders for paths that are known only when the script runs.
+WORKSPACE, LIBRARY = "/@tpython-workspace@", "/@tpython-library@"
+_PLACEHOLDER = "/@tpython-(workspace|library)@"
 
 
 def word(value: str) -> str:
-    """Like `quote`, for a word that may hold the WORKSPACE placeholder."""
-    return (
-        '"$workspace"'.join(quote(part) if part else "" for part in value.split(WORKSPACE)) or "''"
-    )
+    """Like `quote`, for a word that may hold a placeholder."""
+    texts = re.split(_PLACEHOLDER, value)[::2]
+    variables = [f'"${name}"' for name in re.findall(_PLACEHOLDER, value)]
+    parts = zip(texts, [*variables, ""], strict=True)
+    return "".join((quote(text) if text else "") + variable for text, variable in parts) or "''"
 
 
 def command(plan: Plan, separator: str = " ") -> str:
     settings = [
-        f"{name}={word(value)}" if WORKSPACE in value else "".join(assignments({name: value}))
+        f"{name}={word(value)}"
+        if re.search(_PLACEHOLDER, value)
+        else "".join(assignments({name: value}))
         for name, value in plan.env.items()
     ]
     return separator.join([*filter(None, settings), " ".join(map(word, plan.argv))])
@@ -37,17 +42,14 @@ def render(
     title: str,
     before: Sequence[str],
     log: str,
-    finish: Sequence[str] = (),
+    finish: Sequence[str],
 ) -> str:
     """`before` holds lines of shell. The command `finish` takes the workspace at the end."""
     lines = [f"#!/usr/bin/env {dialect}", f"# {title}", "set -o pipefail", "", *before]
-    if finish:
-        lines += [
-            "# Clear up the workspace, however the job ends.",
-            *finish_lines(finish),
-            "trap : HUP INT TERM",
-        ]
     lines += [
+        "# Clear up, however the job ends.",
+        *finish_lines(finish),
+        "trap : HUP INT TERM",
         "",
         f"cd {word(plan.cwd)} || exit 125",
         "run() {",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
 import signal
 import tempfile
 import time
@@ -18,6 +19,7 @@ from tpython.jobs import records
 from tpython.jobs.records import Job
 from tpython.launch import resolve
 from tpython.model import Request
+from tpython.workspace import library
 
 _LIMIT = 180  # A cold import of torch from a network disk can take minutes.
 # For any Python from 3.8. It reports, and then keeps its memory until its folder is removed.
@@ -55,6 +57,7 @@ class Finding(NamedTuple):
 
 def run(free: list[Gpu]) -> Iterator[Finding]:
     """With no free GPU, one job still checks the cores."""
+    yield _library()
     if not free:
         yield Finding("note", "probe", "no GPU is free here, so none could be checked")
     started: list[tuple[Gpu | None, Job, str]] = []
@@ -74,6 +77,15 @@ def run(free: list[Gpu]) -> Iterator[Finding]:
                     actions.wait([job.id])
         finally:
             actions.kill([job.id for _, job, _ in started], 0)
+
+
+def _library() -> Finding:
+    python = shutil.which("python") or shutil.which("python3") or ""
+    try:
+        library.loads(python, os.environ, needed=True)
+    except TpythonError as error:
+        return Finding("FAULT", "probe", f"{error.cause} {error.fix}")
+    return Finding("ok", "probe", "the library for frozen code and the GPU fence loads")
 
 
 def _about(gpu: Gpu | None) -> str:

@@ -129,6 +129,8 @@ def hint(request: Request, exit_code: int, last_output: bytes, failure: Failure)
     script = request.target if request.kind == "script" else ""
     if script.endswith(".sh") and b"SyntaxError" in last_output:
         return f"Python ran {script}. For a shell, use: tpython exec bash {script}"
+    if re.search("(?i)invalid device ordinal", failure.cause):
+        return "the script asked for a GPU that the job does not have. --ngpus N gives it more."
     # The launcher's own report has buried it, and --quiet leaves out the closing line.
     if failure.rank and exit_code != _USAGE_ERROR:
         return f"rank {failure.rank} failed first" + (

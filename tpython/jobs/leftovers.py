@@ -13,7 +13,7 @@ from tpython.jobs.records import Job
 from tpython.jobs.submissions import Submission
 from tpython.model import Workspace
 from tpython.workspace import closing
-from tpython.workspace.job_files import JobFiles
+from tpython.workspace.running import Run
 
 Say = Callable[[str], None]
 
@@ -22,12 +22,13 @@ def after_job(job: Job, submission: Submission, say: Say) -> None:
     """Deal with what one job has left, while others of its submission may still need the code."""
     if job.host == paths.CLUSTER or job.state == "lost":  # No keeper has passed the notes on.
         with suppress(OSError, TpythonError):
-            if (workspace := workspace_of(job, submission)) and workspace.in_place:
-                files = JobFiles(workspace, str(job.id))
-                files.reported.update(job.changed_configs)
-                files.end(say)
+            run_of(job, workspace_of(job, submission)).end(say)
     if submission.size > 1:
         bring_outputs_back(submission, say, job.id)
+
+
+def run_of(job: Job, workspace: Workspace | None) -> Run:
+    return Run(workspace, f"{job.folder}/library", str(job.id))
 
 
 def workspace_of(job: Job, submission: Submission) -> Workspace | None:

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from tpython.base import environment, paths
-from tpython.command import interpreter, shell
-from tpython.model import Code, Context, JobSpec, Program, Request, Workspace
+from tpython.base import paths, store
+from tpython.jobs import records
+from tpython.model import Code, JobSpec, Preload, Program, Request, Workspace
 from tpython.workspace import configs, experiment
-from tpython.workspace.in_job import commands
 
 if TYPE_CHECKING:
     from tpython.workspace.freeze import Source
@@ -55,8 +54,19 @@ def freeze_for(spec: JobSpec, source: Source, name: str) -> Workspace:
 
     request, context = spec.request, spec.context
     in_place, keep = request.cwd != "copy", not request.remove_temp_dir
-    use = freeze.Use(name, context.env, in_place, keep, request.quiet, spec.after)
+    use = freeze.Use(name, context.env, in_place, keep, request.quiet, _awaited(spec.after))
     return freeze.freeze(source, context.settings, use)
+
+
+def _awaited(after: Sequence[int]) -> tuple[int, ...]:
+    """The jobs of --after, those that they waited for, and so on."""
+    found, unread = set(after), list(after)
+    while unread:
+        with suppress(FileNotFoundError, store.UnreadableError):
+            earlier = set(records.read(unread.pop()).after) - found
+            found |= earlier
+            unread += earlier
+    return tuple(found)
 
 
 def notes_on(workspace: Workspace | None, program: Program) -> list[str]:
@@ -68,13 +78,11 @@ def notes_on(workspace: Workspace | None, program: Program) -> list[str]:
     return list(filter(None, [experiment.note_commit(program.experiment, workspace.commit)]))
 
 
-def locate(spec: JobSpec, workspace: Workspace | None) -> Code:
+def locate(spec: JobSpec, workspace: Workspace | None, preload: Preload | None) -> Code:
     """Say where a job finds its code."""
     request, program, context = spec[:3]
-    if not workspace:
-        return Code(context.cwd)
-    if workspace.in_place:
-        return _in_place(request, program, context, workspace)
+    if not workspace or workspace.in_place:
+        return Code(context.cwd, commit=workspace.commit if workspace else "", preload=preload)
     cwd, script = context.cwd, ""
     if request.cwd == "copy":
         cwd = workspace.copy_of(cwd if paths.inside(cwd, workspace.root) else workspace.root)
@@ -83,39 +91,17 @@ def locate(spec: JobSpec, workspace: Workspace | None) -> Code:
         script = workspace.copy_of(
             os.path.dirname(program.script) if whole_folder else program.script
         )
-    return Code(cwd, script, workspace.hook, workspace.commit)
+    return Code(cwd, script, workspace.hook, workspace.commit, preload=preload)
 
 
-def _in_place(request: Request, program: Program, context: Context, workspace: Workspace) -> Code:
-    code = Code(context.cwd, hook=workspace.hook, commit=workspace.commit)
-    command = typed_command(request, program)
-    # A node may lack the Python that tpython runs in.
-    theirs = request.slurm and interpreter.find_python(context.env, context.cwd)
-    runner = commands.runner_words(theirs or sys.executable, workspace.folder)
-    is_python = request.is_python or (request.kind == "exec" and commands.is_python(request.target))
-    if not is_python and context.env.get("PATH"):
-        path = f"{workspace.shims}:{context.env['PATH']}"
-        code = code._replace(env={"PATH": path, environment.HOOK_VARIABLE: workspace.hook})
-    if request.kind == "each":
-        last = f'"${environment.HOOK_VARIABLE}"/../{commands.RUNNER}'
-        prefix = f"{shell.join(runner[:-1])} {last}"
-        lines = (commands.before_each_script(line, prefix) for line in request.args)
-        return code._replace(shell_lines=tuple(lines))
-    needs_runner = commands.skips_hook(command) or (
-        not is_python
-        and (
-            "/" in request.target
-            or any(commands.shell_input(command))
-            or bool(commands.named_inputs(request.args, configs.ENDINGS))
-        )
-    )
-    return code._replace(runner=tuple(runner)) if needs_runner else code
-
-
-def typed_command(request: Request, program: Program) -> list[str]:
-    """The job's command without its launcher, to judge what kind of program it starts."""
-    if request.kind == "each":
-        return ["sh", "-c", "\n".join(request.args)]
-    if request.kind == "exec":
-        return [request.target, *request.args]
-    return [program.python, *request.python_flags]
+def describe(workspace: Workspace | None, *, was_sent: bool) -> str:
+    """How the job's code stands, for its start line."""
+    if not workspace:
+        return "code not frozen"
+    was_sent = was_sent and paths.inside(workspace.restored, paths.home())
+    if workspace.restored and not was_sent:
+        return "saved code"
+    words = "code as sent" if was_sent else "code frozen"
+    if workspace.commit:
+        words += f" at {workspace.commit[:7]}{' + edits' if workspace.dirty else ''}"
+    return words

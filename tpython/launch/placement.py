@@ -17,8 +17,10 @@ def place(spec: JobSpec, machine: Machine, grant: Grant, among: int = 1) -> Plac
     request, ranks = spec.request, spec.request.ddp or 1
     granted = gpu_needs.granted_elsewhere(request, spec.context)
     devices = driver.current().environment(grant.gpus, spec.context.env) if granted is None else {}
+    uuids = tuple(machine.gpus[gpu].uuid for gpu in grant.gpus) if machine.gpus else ()
+    placed = Placement(grant.gpus, granted=granted, devices=devices, uuids=uuids)
     if request.cpu_range == "none":
-        return Placement(grant.gpus, pinned=False, granted=granted, devices=devices)
+        return placed._replace(pinned=False)
     quota = machine.hardware.quota
     quota = quota and max(1, quota // (1 if grant.gpus else among))
     if machine.gpus and grant.gpus and request.cpu_range == "parse_gpus":
@@ -36,7 +38,7 @@ def place(spec: JobSpec, machine: Machine, grant: Grant, among: int = 1) -> Plac
     whole = _share(tuple({core for part in parts for core in part}), among, quota)
     each_most = quota and max(1, quota // ranks)
     rank_shares = tuple(_share(part, among, each_most) for part in parts) if request.ddp else ()
-    return Placement(grant.gpus, whole, rank_shares, granted=granted, devices=devices)
+    return placed._replace(share=whole, rank_shares=rank_shares)
 
 
 def _share(cores: Sequence[Core], among: int, most: int | None) -> CpuShare:

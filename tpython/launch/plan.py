@@ -2,22 +2,49 @@
 
 from __future__ import annotations
 
+import json
 import os
 
+from topology.driver import DEVICE_VARIABLES
 from tpython.base import environment
+from tpython.command import ranks
 from tpython.command.build import build
-from tpython.model import Code, JobSpec, Placement, Plan
+from tpython.jobs.records import Job
+from tpython.model import Code, Context, Env, JobSpec, Placement, Plan
+from tpython.workspace import library
 
 
-def make_plan(spec: JobSpec, placement: Placement, code: Code) -> Plan:
+def make_plan(spec: JobSpec, placement: Placement, code: Code, job: Job | None = None) -> Plan:
+    """`job` is given for a run that a keeper is about to start."""
     needs_port = spec.program.old_torch or spec.program.static_rendezvous
-    plan = build(spec, placement, code, _free_port() if needs_port else 0)
+    plan, caller = build(spec, placement, code, _free_port() if needs_port else 0), spec.context.env
+    if code.preload:
+        added = library.variables(code.preload, caller) | library.fence(placement, caller)
+        plan = plan._replace(env=plan.env | added)
+    if job:
+        return plan._replace(env=caller | plan.env | _job_variables(job, plan, spec.context))
     if not (spec.request.shell or spec.request.conda_env):
         return plan
     # A printed plan must also set what those two flags have changed.
-    plain, _ = environment.split_secrets(spec.context.env)
+    plain, _ = environment.split_secrets(caller)
     changed = {name: value for name, value in plain.items() if os.environ.get(name) != value}
     return plan._replace(env=changed | plan.env)
+
+
+def _job_variables(job: Job, plan: Plan, context: Context) -> Env:
+    """What tells a running job's processes, and a tpython among them, whose they are."""
+    ours = {environment.JOB_ID: str(job.id), environment.RUN_TAG: job.tag}
+    if plan.ranked:
+        ours[ranks.RANK_EXITS] = f"{job.folder}/rank_exits"
+    # A launch from within the job must see the job's GPUs, but none of our other additions.
+    kept = {*context.env, *DEVICE_VARIABLES, "PYTHONPATH", "LD_PRELOAD"}
+    added = [name for name in plan.env if name not in kept]
+    ours[environment.SET_FOR_JOB] = " ".join([*added, ranks.RANK_EXITS])
+    if hidden := [name for name in DEVICE_VARIABLES if plan.env.get(name) == ""]:
+        ours[environment.HIDDEN_FOR_JOB] = json.dumps({n: context.env.get(n) for n in hidden})
+    if plan.cwd != context.cwd:
+        ours["PWD"] = plan.cwd
+    return ours
 
 
 def _free_port() -> int:

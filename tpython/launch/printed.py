@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import json
 import os
-from contextlib import suppress
 
-from tpython.base import paths, store, text
+from tpython.base import paths, store, text, typed_json
 from tpython.command import script, shell
 from tpython.jobs.records import Job
 from tpython.launch import code
 from tpython.launch.plan import make_plan
-from tpython.model import Code, JobSpec, Placement, Workspace
-from tpython.workspace import copying
-from tpython.workspace.in_job import commands
+from tpython.model import Code, JobSpec, Placement, Preload, Request, Workspace
+from tpython.workspace import copying, library
 
 
 def one_line(spec: JobSpec, placement: Placement, here: str) -> str:
@@ -32,30 +30,27 @@ def freezing(spec: JobSpec, commit: str = "") -> tuple[Code, list[str]]:
     if program.experiment:
         lines.append(f"mkdir -p {shell.quote(program.experiment)} || exit 125")
     if not request.new_dir:
-        return Code(context.cwd), lines
+        lines.append("workspace=$(mktemp -d) || exit 125")
+        return Code(context.cwd, preload=Preload(library.path(), script.WORKSPACE)), lines
     source, in_place = code.source_of(spec), request.cwd != "copy"
-    words = [json.dumps(store.pack(source)), "remove" if request.remove_temp_dir else "keep"]
-    if in_place:
-        command = code.typed_command(request, program)
-        mixed = commands.may_change_files(command, lambda name: _text_of(name, context.cwd))
-        words.append("mixed" if mixed else "python")
-    step = paths.step("snapshot" if in_place else "freeze", *words)
+    words = [json.dumps(typed_json.encode(source)), "remove" if request.remove_temp_dir else "keep"]
+    step = paths.step("freeze", "project" if in_place else "copy", *words)
     rsync = shell.join(copying.command(source.root, "SNAPSHOT/code"))
     lines += [
         "",
         "# Freeze the code. This lists the files that have changed since the last snapshot for:",
         f"#   {rsync}",
         f'workspace=$({shell.join(step)} "$$") || exit',
+        'library=$(readlink "$workspace/library")',
     ]
-    shims = f"{script.WORKSPACE}/{commands.SHIMS_FOLDER}"
-    stand_in = Workspace(script.WORKSPACE, source.root, commit, in_place=in_place, shims=shims)
-    return code.locate(spec, stand_in), lines
+    stand_in = Workspace(script.WORKSPACE, source.root, commit, in_place=in_place)
+    preload = Preload(script.LIBRARY, stand_in.notes, script.WORKSPACE if in_place else "")
+    return code.locate(spec, stand_in, preload), lines
 
 
-def _text_of(name: str, cwd: str) -> bytes:
-    with suppress(OSError), open(os.path.join(cwd, name), "rb") as file:
-        return file.read(1 << 17)
-    return b""
+def finishing(request: Request) -> list[str]:
+    """The command that takes the script's `$workspace` when the job has ended."""
+    return paths.step("finish" if request.new_dir else "finish_unfrozen")
 
 
 def whole_script(spec: JobSpec, placement: Placement, commit: str) -> str:
@@ -70,7 +65,7 @@ def whole_script(spec: JobSpec, placement: Placement, commit: str) -> str:
         title=f"{shell.quote(request.label)}, as tpython runs it. This script reserves no GPU.",
         before=before,
         log=log,
-        finish=paths.step("finish") if request.new_dir else (),
+        finish=finishing(request),
     )
 
 

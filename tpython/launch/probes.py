@@ -12,7 +12,8 @@ from tpython.jobs.records import Job
 from tpython.jobs.submissions import Submission
 from tpython.launch import code
 from tpython.model import Context, Env, JobSpec, Workspace
-from tpython.workspace import experiment
+from tpython.workspace import experiment, library
+from tpython.workspace.running import Run
 
 
 def with_metadata(spec: JobSpec, gpus: Sequence[int], count: int) -> JobSpec:
@@ -37,7 +38,7 @@ def _serving_saved_code(spec: JobSpec) -> Iterator[Env]:
     plain = spec._replace(request=spec.request._replace(cwd="project", remove_temp_dir=True))
     workspace = code.freeze_for(plain, code.source_of(plain), paths.token())
     try:
-        yield hook_variables(workspace, spec.context, 0)
+        yield frozen_variables(workspace, spec.context, 0)
     finally:
         closing.discard(workspace)
 
@@ -72,17 +73,18 @@ def prepare_point(
     return job._replace(log=job.default_log), workspace, code.notes_on(workspace, job.program)
 
 
-def hook_variables(workspace: Workspace | None, context: Context, job_id: int) -> Env:
+def frozen_variables(workspace: Workspace | None, context: Context, job_id: int) -> Env:
     """What makes a question reach the script's frozen form."""
     if not (workspace and workspace.in_place):
         return {}
-    path = ":".join(filter(None, [workspace.hook, context.env.get("PYTHONPATH")]))
-    return {"PYTHONPATH": path, environment.JOB_ID: str(job_id)}
+    library.loads("", context.env, needed=True)
+    preload = Run(workspace, paths.private(workspace.notes)).preload
+    return library.variables(preload, context.env) | {environment.JOB_ID: str(job_id)}
 
 
 def _frozen(job: Job, submission: Submission) -> JobSpec:
     context = submission.context
-    env = context.env | hook_variables(submission.workspace, context, job.id)
+    env = context.env | frozen_variables(submission.workspace, context, job.id)
     return JobSpec(job.request, job.program, context._replace(env=env))
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from tpython.base import paths
+from tpython.base import files, paths
 from tpython.model import Workspace
 from tpython.workspace import in_place
 
@@ -52,7 +52,7 @@ def discard(workspace: Workspace) -> None:
 
 
 def remove(folder: str) -> None:
-
+    files.attempt(os.unlink, f"/dev/shm/tpython-journal-{os.path.basename(folder)}")  # Its spare.
     # Under another name, a removal that is cut short is not taken for a damaged workspace.
     doomed = folder + REMOVED
     with suppress(OSError):

@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from tpython.base import paths, text
+from tpython.base import environment, paths, text
 from tpython.base.errors import TpythonError, from_os
 from tpython.config.settings import project_root
 from tpython.model import Settings, Workspace
-from tpython.workspace import archive, choose, closing, git, in_place, kinds, outside, snapshot
+from tpython.workspace import (
+    archive,
+    choose,
+    closing,
+    git,
+    in_place,
+    kinds,
+    outside,
+    shared_files,
+    snapshot,
+)
 from tpython.workspace.choose import Choice
-from tpython.workspace.in_job import system
 from tpython.workspace.snapshot import Snapshot
 
 
@@ -39,7 +48,7 @@ class Use(NamedTuple):
     in_place: bool = True
     keep: bool = False
     quiet: bool = False
-    after: tuple[int, ...] = ()
+    after: tuple[int, ...] = ()  # All that they wait for, directly or not.
 
 
 def find_root(cwd: str, script: str) -> tuple[str, bool]:
@@ -80,7 +89,7 @@ def freeze(source: Source, settings: Settings, use: Use) -> Workspace:
 
 
 def _fill(workspace: Workspace, source: Source, settings: Settings, use: Use) -> Workspace:
-    root, moment = source.root, system.file_time()
+    root, moment = source.root, snapshot.file_time()
     tracked = git.tracked(root)
     if not source.saved:
         has_edits, head = git.has_edits(root), git.head(root)
@@ -91,6 +100,8 @@ def _fill(workspace: Workspace, source: Source, settings: Settings, use: Use) ->
     if use.in_place and not source.sent:
         choices |= outside.search(root, choice.other_links, use.env, rules)
     names = _names(source, choices)
+    if use.in_place:
+        shared_files.follow(_may_be_shared(root, names, choices))
     if source.saved:
         taken, commit, dirty = _restore(source, names), source.commit, source.dirty
     else:
@@ -109,8 +120,26 @@ def _fill(workspace: Workspace, source: Source, settings: Settings, use: Use) ->
         taken.export(paths.private(workspace.kept_code))
     if source.sent:
         choices[root] = _beside_sent_code(choice, taken)
-    since = 0 if source.saved else moment
-    return in_place.make(workspace, taken, choices, since, use.env, use.after)
+    if source.saved:
+        shared_files.follow(_may_be_shared(root, taken.files, {}))
+    in_place.make(
+        workspace,
+        taken,
+        choices,
+        moment=0 if source.saved else moment,
+        was_sent=source.sent,
+        named=(*source.scripts, *source.configs),
+        awaited=use.after,
+        submitter=use.env.get(environment.JOB_ID, ""),
+    )
+    return workspace
+
+
+def _may_be_shared(root: str, names: Iterable[str], choices: Mapping[str, Choice]) -> set[str]:
+    """The paths by which jobs may write the frozen files that are not code."""
+    found = {os.path.join(root, name) for name in names if kinds.suffix(name) not in kinds.CODE}
+    links = {os.path.join(top, name) for top, one in choices.items() for name in one.maybe_links}
+    return found | set(map(os.path.realpath, found & links))
 
 
 def rules_for(source: Source, settings: Settings, tracked: frozenset[str]) -> choose.Rules:
@@ -130,8 +159,8 @@ def rules_for(source: Source, settings: Settings, tracked: frozenset[str]) -> ch
 
 
 def _beside_sent_code(choice: Choice, taken: Snapshot) -> Choice:
-    """The hook hides modules that the snapshot lacks. It leaves those that belong to this server:
-    built libraries, secrets, and what its git ignores.
+    """The library hides modules that the snapshot lacks. It leaves this server's own: built
+    libraries, secrets, and what its git ignores.
     """
     extra = [name for name in choice.files if name not in taken.files]
     own = git.ignored(taken.root, extra)

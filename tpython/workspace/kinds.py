@@ -6,6 +6,7 @@ import re
 
 # Compiled extensions count as code: rebuilding one must not reach a running job.
 CODE = frozenset(("py pyi pyx pxd so sh bash zsh c cc cpp cxx h hpp cu cuh lua jl r").split())
+COMPILED = frozenset(("c cc cpp cxx h hh hpp inl cu cuh pyx pxd f f90 rs").split())
 CONFIG = frozenset(("yaml yml toml ini cfg conf gin json jsonnet libsonnet").split())
 DATA = frozenset(
     (

@@ -8,10 +8,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 
-from tpython.base import paths
+from tpython.base import files, paths
 from tpython.workspace import choose, kinds
 from tpython.workspace.choose import Choice, Rules
-from tpython.workspace.in_job import system
 
 _MOST_LINKS = 50
 _MOST_FILES = 5000  # A bigger one, such as a checkout of torch, is a library and stays as it is.
@@ -51,10 +50,10 @@ def _editable_paths(env: Mapping[str, str]) -> Iterator[str]:
     for site in _site_folders(env):
         for name in os.listdir(site) if os.access(site, os.R_OK) else ():
             if name.endswith(".pth"):
-                lines = os.fsdecode(system.read_if_there(f"{site}/{name}")).splitlines()
+                lines = os.fsdecode(files.read_if_there(f"{site}/{name}")).splitlines()
                 found = [line.rstrip() for line in lines if line.startswith("/")]
             elif name.startswith(("__editable__", "_editable_impl")) and name.endswith(".py"):
-                source = os.fsdecode(system.read_if_there(f"{site}/{name}"))
+                source = os.fsdecode(files.read_if_there(f"{site}/{name}"))
                 found = re.findall(r"""[:,] ['"](/[^'"\n]+?)(?:/__init__\.py)?['"]""", source)
             else:
                 continue

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from tpython.base import paths, store
-from tpython.workspace import archive, in_place, snapshot
+from tpython.workspace import archive, in_place, kinds, shared_files, snapshot
 from tpython.workspace.snapshot import Entry
 
+_LONGEST_FREEZE = 3600  # Seconds from a submission to its workspace.
 _ROOM = 0.9  # Pruning reads every manifest, so it makes room for many launches.
 
 
 def prune(cap_mib: int, needed: Callable[[], Collection[str]]) -> int:
     """Returns how many snapshots and archives went. `needed` gives the paths of those that stay."""
+    if shared_files.is_due_for_pruning():
+        _prune_markers()
     if sum(_sizes().values()) <= cap_mib << 20:
         return 0
     with snapshot.locked(alone=True) as alone:
@@ -22,7 +26,7 @@ def prune(cap_mib: int, needed: Callable[[], Collection[str]]) -> int:
             return 0
         sizes, kept = _sizes(), _Kept()
         try:
-            in_use = [f"{snapshot.folder()}/{name}" for name in in_place.snapshots_in_use()]
+            in_use = [f"{snapshot.folder()}/{space.snapshot}" for space in in_place.every()]
             for path in (*needed(), *in_use):
                 kept.add(path, float("inf"))
             for path in sorted(sizes, key=os.path.getmtime, reverse=True):
@@ -38,6 +42,20 @@ def prune(cap_mib: int, needed: Callable[[], Collection[str]]) -> int:
             if name.endswith(".scratch"):
                 paths.remove_tree(f"{snapshot.folder()}/{name}")
         return sum(left[os.path.basename(path)] < sizes[path] for path in doomed)
+
+
+def _prune_markers() -> None:
+    with snapshot.locked(alone=True) as alone, suppress(OSError, store.UnreadableError):
+        if alone:
+            workspaces = in_place.every()
+            frozen = {
+                os.path.realpath(os.path.join(taken.root, name))
+                for taken in map(snapshot.read, {space.snapshot for space in workspaces})
+                for name in taken.files
+                if kinds.suffix(name) not in kinds.CODE
+            }
+            made = [os.path.getmtime(f"{space.folder}/workspace.json") for space in workspaces]
+            shared_files.prune(frozen, min(made, default=time.time()) - _LONGEST_FREEZE)
 
 
 def _trimmed_path() -> str:
@@ -82,15 +100,15 @@ class _Kept:
             return True
         unused = self.unused.get(base, {})
         entries = {
-            n: e for n, e in (unused | own).items() if e and n not in self.files.get(e[5], ())
+            n: e for n, e in (unused | own).items() if e and n not in self.files.get(e.holder, ())
         }
-        cost += snapshot.disk_size({name: entry[0] for name, entry in entries.items()})
+        cost += snapshot.disk_size({name: entry.size for name, entry in entries.items()})
         if self.size + cost > most:
             return False
         self.size += cost
         self.whole.add(path)
         for file, entry in entries.items():
-            self.files.setdefault(entry[5], {})[file] = entry[0]
+            self.files.setdefault(entry.holder, {})[file] = entry.size
         if base:
             self.files.setdefault(base, {})
             self.unused[base] = {file: entry for file, entry in unused.items() if file in own}
@@ -106,7 +124,7 @@ class _Kept:
             return 0
         with suppress(FileNotFoundError, store.UnreadableError):
             for file, entry in snapshot.read_own(name)[2].items():
-                if entry and entry[5] == name and file not in self.files[name]:
+                if entry and entry.holder == name and file not in self.files[name]:
                     with suppress(FileNotFoundError):
                         os.unlink(snapshot.place(path, file))
         return snapshot.disk_size(self.files[name])

@@ -8,21 +8,32 @@ from __future__ import annotations
 
 import os
 import stat
+import time
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
+from tpython.base import files as disk
 from tpython.base import locks, paths, store
 from tpython.workspace import copying
 from tpython.workspace.choose import folders_of
-from tpython.workspace.in_job import system
 
 VERSION = 2
 _BLOCK = 4096
-# The project's file had this size, modification time, change time and inode. Then come whether
-# those times prove its content, and the snapshot whose folder has the copy.
-Entry = tuple[int, int, int, int, bool, str]
+_FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE, from which the kernel takes a file's times.
+_TICK, _SECOND = 20_000_000, 1_000_000_000
+
+
+class Entry(NamedTuple):
+    """The project's file as it was when it was frozen. Times are in nanoseconds."""
+
+    size: int
+    modified: int
+    changed: int
+    inode: int
+    trusted: bool  # Whether those times prove its content.
+    holder: str  # The snapshot whose folder has the copy.
 
 
 class Snapshot(NamedTuple):
@@ -43,15 +54,15 @@ class Snapshot(NamedTuple):
 
     def copies(self) -> dict[str, str]:
         top = folder()
-        return {name: place(f"{top}/{entry[5]}", name) for name, entry in self.files.items()}
+        return {name: place(f"{top}/{entry.holder}", name) for name, entry in self.files.items()}
 
     def copy_of(self, name: str) -> str:
-        return place(f"{folder()}/{self.files[name][5]}", name)
+        return place(f"{folder()}/{self.files[name].holder}", name)
 
     def missing(self) -> list[str]:
         """The files whose copies have gone, or have another size."""
-        found = ((name, system.look(copy)) for name, copy in self.copies().items())
-        return [name for name, info in found if not info or info.st_size != self.files[name][0]]
+        found = ((name, disk.look(copy)) for name, copy in self.copies().items())
+        return [name for name, info in found if not info or info.st_size != self.files[name].size]
 
     def export(self, target: str, *, linked: bool = False) -> None:
         """Make a folder with all the code under the root. Nobody may write to `linked` files."""
@@ -59,7 +70,7 @@ class Snapshot(NamedTuple):
         for above in sorted(folders_of(names)):
             os.makedirs(f"{target}/{above}", exist_ok=True)
         for name in names:
-            if not (linked and system.attempt(os.link, self.copy_of(name), f"{target}/{name}")):
+            if not (linked and disk.attempt(os.link, self.copy_of(name), f"{target}/{name}")):
                 self.export_file(name, f"{target}/{name}")
 
     def export_file(self, name: str, target: str) -> None:
@@ -67,12 +78,22 @@ class Snapshot(NamedTuple):
 
         os.makedirs(os.path.dirname(target), exist_ok=True)
         shutil.copy2(self.copy_of(name), target)
-        if modified := self.files[name][1]:
+        if modified := self.files[name].modified:
             os.utime(target, ns=(modified, modified))
 
 
 def folder() -> str:
     return f"{paths.home()}/snapshots"
+
+
+def file_time() -> int:
+    """A time that no file which changes from now on can get less than."""
+    return time.clock_gettime_ns(_FILE_CLOCK) - _TICK
+
+
+def _is_settled(changed: int, now: int) -> bool:
+    """Whether a further change must give the file another time. Some disks count whole seconds."""
+    return changed < (now if changed % _SECOND else now - 2 * _SECOND)
 
 
 def place(top: str, name: str) -> str:
@@ -124,7 +145,7 @@ def read_own(name: str) -> tuple[str, str, dict[str, Entry | None]]:
     path = f"{folder()}/{name}/manifest.json"
     data = store.read(path, newest=VERSION)
     with store.understanding(path):
-        entries = {file: entry and tuple(entry) for file, entry in data["files"].items()}
+        entries = {file: entry and Entry(*entry) for file, entry in data["files"].items()}
         return data["root"], data.get("base", ""), entries
 
 
@@ -159,14 +180,14 @@ def assemble(
     if latest.name and not (new or unstamped) and files == latest.files:
         mark_used(latest)
         return latest
-    sizes = {name: entry[0] for name, entry in new.items()}
+    sizes = {name: entry.size for name, entry in new.items()}
     sizes |= {name: os.path.getsize(path) for name, path in unstamped.items()}
     made = Snapshot(f"{paths.token()}-{disk_size(sizes) >> 10}", latest.root, files)
     try:
         os.mkdir(made.folder, 0o700)
         _copy_in(made, new)
         for name, path in unstamped.items():
-            files[name] = (os.path.getsize(path), 0, 0, 0, False, made.name)
+            files[name] = Entry(os.path.getsize(path), 0, 0, 0, False, made.name)
             os.makedirs(os.path.dirname(made.copy_of(name)), exist_ok=True)
             os.rename(path, made.copy_of(name))
         made = _write_manifest(made, latest)
@@ -183,7 +204,7 @@ def _latest_path(root: str) -> str:
 def _latest(root: str) -> Snapshot:
     """The root's last snapshot, or an empty one."""
     with suppress(OSError, ValueError, store.UnreadableError):
-        found = read(system.read_file(_latest_path(root)).decode())
+        found = read(disk.read(_latest_path(root)).decode())
         if found.root == root:
             return found
     return Snapshot("", root, {})
@@ -193,7 +214,7 @@ def _reuse(latest: Snapshot, names: Iterable[str]) -> tuple[dict[str, Entry], di
     """The entries of the files that `latest` has a copy of, and of those that must be copied."""
     kept: dict[str, Entry] = {}
     new: dict[str, Entry] = {}
-    prefix, copies, now = f"{latest.root.rstrip('/')}/", latest.copies(), system.file_time()
+    prefix, copies, now = f"{latest.root.rstrip('/')}/", latest.copies(), file_time()
     for name in names:
         path = name if name[0] == "/" else prefix + name
         try:
@@ -202,23 +223,23 @@ def _reuse(latest: Snapshot, names: Iterable[str]) -> tuple[dict[str, Entry], di
             continue
         stamp = (info.st_size, info.st_mtime_ns, info.st_ctime_ns, info.st_ino)
         old = latest.files.get(name)
-        copy = old and system.look(copies[name])
+        copy = old and disk.look(copies[name])
         usable = copy and copy.st_size == info.st_size and copy.st_mode == info.st_mode
-        if old and usable and old[4] and old[:4] == stamp:
+        if old and usable and old.trusted and old[:4] == stamp:
             kept[name] = old
         elif stat.S_ISREG(info.st_mode):
-            trusted = system.is_settled(info.st_ctime_ns, now)
+            trusted = _is_settled(info.st_ctime_ns, now)
             if old and usable and _same_content(path, copies[name]):
-                kept[name] = (*stamp, trusted, old[5])
+                kept[name] = Entry(*stamp, trusted, old.holder)
             else:
-                new[name] = (*stamp, trusted, "")
+                new[name] = Entry(*stamp, trusted, "")
     return kept, new
 
 
 def _same_content(one: str, other: str) -> bool:
     try:
         same_mode = os.stat(one).st_mode == os.stat(other).st_mode
-        return same_mode and system.read_file(one) == system.read_file(other)
+        return same_mode and disk.read(one) == disk.read(other)
     except OSError:
         return False
 
@@ -238,18 +259,14 @@ def _copy_in(made: Snapshot, new: dict[str, Entry]) -> None:
     for wait in waits:
         wait()
     top = made.folder
-    for name, (size, modified, changed, inode, trusted, _) in new.items():
-        if copy := system.look(place(top, name)):  # Or it has just gone, or cannot be read.
-            after = system.look(os.path.join(made.root, name))
-            steady = bool(after and (after.st_ctime_ns, copy.st_size) == (changed, size))
-            made.files[name] = (
-                copy.st_size,
-                modified,
-                changed,
-                inode,
-                trusted and steady,
-                made.name,
+    for name, entry in new.items():
+        if copy := disk.look(place(top, name)):  # Or it has just gone, or cannot be read.
+            after = disk.look(os.path.join(made.root, name))
+            steady = bool(
+                after and (after.st_ctime_ns, copy.st_size) == (entry.changed, entry.size)
             )
+            trusted = entry.trusted and steady
+            made.files[name] = Entry(copy.st_size, *entry[1:4], trusted, made.name)
 
 
 def _write_manifest(made: Snapshot, latest: Snapshot) -> Snapshot:

@@ -27,10 +27,10 @@ from tpython.process.guard import Guard
 from tpython.process.streams import Pty, Streams
 from tpython.process.supervisor import Supervisor
 from tpython.workspace import closing, experiment
+from tpython.workspace.running import Run
 
 if TYPE_CHECKING:
     from tpython.process.attach import Listener
-    from tpython.workspace.job_files import JobFiles
 
 
 class FrontLink(NamedTuple):
@@ -69,7 +69,7 @@ class Keeper:
         self.held = list(start.held)
         self.streams: Streams | None = None
         self.supervisor: Supervisor | None = None
-        self.files: JobFiles | None = None
+        self.code: Run | None = None
         self.listener: Listener | None = None
 
     @property
@@ -135,8 +135,9 @@ class Keeper:
             self.notes += notes
         if job.program.experiment and not start.held:
             self.held.append(experiment.lock(job.program.experiment, job.program.script))
-        ready = get_ready(start, job._replace(gpus=start.grant.gpus), self.workspace)
-        log_fd, self.files = log.open_log(job.log), ready.begun.files
+        self.code = leftovers.run_of(job, self.workspace)
+        ready = get_ready(start, job._replace(gpus=start.grant.gpus), self.code)
+        log_fd = log.open_log(job.log)
         self._mark_running(ready.job._replace(log_start=os.fstat(log_fd).st_size))
         self.streams = Streams(
             log_fd, job.folder, attended=bool(link), pty=link.pty if link else None
@@ -149,10 +150,10 @@ class Keeper:
         self.supervisor.on_tick.append(self._keep_claim)
         if job.foreground and saved_code.lacks_edits(start.submission):
             self.supervisor.helpers.add(_record_edits_aside(start.submission))
-        for note in filter(None, [*self.notes, *ready.plan.notes, ready.begun.note]):
+        for note in filter(None, [*self.notes, *ready.notes]):
             self._say(note)
         self._say(start_line(start, ready, self.workspace), routine=True)
-        return retries.run(start, ready, self.workspace, self.supervisor, self._say, self._listen)
+        return retries.run(start, ready, self.code, self.supervisor, self._say, self._listen)
 
     def _listen(self) -> None:
         from tpython.process.attach import Listener
@@ -207,6 +208,8 @@ class Keeper:
         tree.end_all(self.job.request.grace)
         if self.supervisor:
             self.supervisor.helpers.clear()
+        if self.code:
+            self.code.end(self._say)
         self._say(str(error))
         return Ending("failed", error.cause.rstrip("."), {"exit_code": error.code, "started": 0})
 
@@ -218,8 +221,6 @@ class Keeper:
             self._say(f"left running, since they detached themselves and hold no GPU: {names}.")
         elif over and workspace and workspace != submission.workspace:
             closing.close(workspace.folder, str(self.job.id), workspace.keep, self._say)
-        elif over and self.files and submission.size > 1:
-            closing.remove(self.files.folder)
         if over and workspace and (workspace.kept_code or workspace.keep):
             self._say(f"the job's code is kept in {workspace.code}.", routine=True)
         fields = {**ending.fields, "ended": time.time() * over}

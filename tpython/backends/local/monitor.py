@@ -24,7 +24,7 @@ from tpython.jobs.records import Job, Usage
 from tpython.model import Workspace
 from tpython.process.supervisor import Supervisor
 from tpython.workspace.copy_mode.manifest import read_manifest, stamp
-from tpython.workspace.job_files import JobFiles
+from tpython.workspace.running import Run
 
 if TYPE_CHECKING:
     from tpython.backends.local.health_watch import HealthWatch
@@ -129,26 +129,25 @@ class Monitor:
 
         self.checks.append(check)
 
-    def configs(self, files: Sequence[str], *, frozen: bool) -> None:
-        how = " by a relative path" if frozen else ""
-        for path in files:
-            self.checks.append(self._config(path, stamp(path), how))
-
-    def _config(self, path: str, before: list[int] | None, how: str) -> Callable[[], bool]:
-        def check() -> bool:
-            if edited := stamp(path) != before:
-                self.say(f"{path} has changed. The job sees that if it reads the file again{how}.")
-            return edited
-
-        return check
-
-    def frozen_files(self, files: JobFiles) -> None:
-        """Pass on the hook's notes, and stop a job of which one process has given up."""
+    def configs(self, files: Sequence[str]) -> None:
+        """Say when a config that is not frozen changes."""
+        stamps = {path: stamp(path) for path in files}
 
         def check() -> bool:
-            for note in files.new_notes():
+            for path in [path for path, before in stamps.items() if stamp(path) != before]:
+                self.say(f"{path} has changed. The job sees that if it reads the file again.")
+                del stamps[path]
+            return not stamps
+
+        self.checks.append(check)
+
+    def library(self, run: Run) -> None:
+        """Pass on the library's notes, and stop a job of which one process has given up."""
+
+        def check() -> bool:
+            for note in run.new_notes():
                 self.say(note)
-            if (damaged := bool(files.damage())) and not self.over.is_set():
+            if (damaged := bool(run.damage())) and not self.over.is_set():
                 os.kill(os.getpid(), signal.SIGTERM)
             return damaged
 

@@ -19,6 +19,7 @@ from tpython.model import Workspace
 from tpython.process import signals
 from tpython.process.supervisor import Supervisor
 from tpython.workspace import configs
+from tpython.workspace.running import Run
 
 if TYPE_CHECKING:
     from psutil import Process
@@ -36,13 +37,13 @@ class Ending(NamedTuple):
 def run(
     start: Start,
     ready: Ready,
-    workspace: Workspace | None,
+    code: Run,
     supervisor: Supervisor,
     say: Callable[[str], None],
     if_it_lasts: Callable[[], None],
 ) -> Ending:
-    job, request, files = ready.job, ready.job.request, ready.begun.files
-    monitor = _monitor(start, ready, workspace, say)
+    job, request = ready.job, ready.job.request
+    monitor = _monitor(start, code, say)
     if not request.reserves:
         monitor.health(job, supervisor, start.grant.published)
     oom = cause.OomWatch()
@@ -51,21 +52,21 @@ def run(
     if start.links:
         from tpython.backends.local.nodes import Nodes
 
-        nodes = Nodes(start.links, supervisor, ready.env[ranks.RANK_EXITS], say)
+        nodes = Nodes(start.links, supervisor, ready.plan.env[ranks.RANK_EXITS], say)
     for attempt in range(1, request.retries + 2):
         supervisor.streams.forget_tail()
         _spawn(supervisor, ready)
         if attempt == 1:
-            _save_script(start, ready, workspace, say)
+            _save_script(start, ready, code.workspace, say)
         exit_code = supervisor.wait(request.kill_after, monitor.start, if_it_lasts)
         if nodes:
             exit_code = nodes.finish(exit_code)
         elif ready.plan.ranked:
-            first = _first_failure(ready.env[ranks.RANK_EXITS])
+            first = _first_failure(ready.plan.env[ranks.RANK_EXITS])
             exit_code = (first or exit_code) if exit_code or supervisor.agent_bypassed else 0
         staying = supervisor.end_leftovers(lambda pids: meter.holders(start.machine.gpus, pids))
         supervisor.streams.flush()
-        output, damage = supervisor.streams.tail, files.damage() if files else ""
+        output, damage = supervisor.streams.tail, code.damage()
         stopped = supervisor.why_stopped
         if not stopped and supervisor.interrupted and exit_code:
             stopped = "interrupted"
@@ -75,8 +76,7 @@ def run(
             break
         say(f"exit code {signals.shell_code(exit_code)}; retry {attempt} of {request.retries}.")
     monitor.stop(succeeded=not exit_code and not stopped)
-    if files:
-        files.end(say)
+    code.end(say)
     peak = (monitor.meter and monitor.meter.peak) or None
     fields: dict[str, Any] = {"attempts": job.attempts + attempt, "peak_gpu_mem": peak}
     fields["usage"] = tuple(monitor.usage())
@@ -101,15 +101,13 @@ def run(
 
 def _spawn(supervisor: Supervisor, ready: Ready) -> None:
     try:
-        supervisor.spawn(ready.executable, ready.plan.argv, ready.env, ready.plan.ranked)
+        supervisor.spawn(ready.executable, ready.plan.argv, ready.plan.env, ready.plan.ranked)
     except OSError as error:
         why = f"cannot run {ready.plan.argv[0]}: {error.strerror}."
         raise TpythonError(why, code=NOT_EXECUTABLE) from None
 
 
-def _monitor(
-    start: Start, ready: Ready, workspace: Workspace | None, say: Callable[[str], None]
-) -> Monitor:
+def _monitor(start: Start, code: Run, say: Callable[[str], None]) -> Monitor:
     request, context = start.job.request, start.submission.context
     monitor = Monitor(say, context.settings.health_window)
     if request.reservation:
@@ -117,11 +115,11 @@ def _monitor(
     if start.machine.gpus and start.grant.gpus:
         key = gpu_needs.peak_key(request, context, start.submission.sweep)
         monitor.gpus(start.grant, start.grant.booking, key, context.settings.settle_time)
-    monitor.configs(configs.present(request.args, context.cwd), frozen=bool(ready.begun.files))
-    if ready.begun.files:
-        monitor.frozen_files(ready.begun.files)
-    elif workspace:
-        monitor.outputs(workspace)
+    monitor.library(code)
+    if not code.preload.frozen:
+        monitor.configs(configs.present(request.args, context.cwd))
+        if code.workspace:
+            monitor.outputs(code.workspace)
     return monitor
 
 

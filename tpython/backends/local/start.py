@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-import json
 import os
 import resource
 from contextlib import suppress
 from typing import NamedTuple
 
 from topology import cpulist
-from topology.driver import DEVICE_VARIABLES
 from topology.machine import Machine
-from tpython.base import environment, paths, text
+from tpython.base import paths, text
 from tpython.base.errors import TpythonError
-from tpython.command import interpreter, ranks
+from tpython.command import interpreter
 from tpython.gpus.reserve import Grant
 from tpython.jobs.records import Job
 from tpython.jobs.submissions import Submission
-from tpython.launch import changed_code, code, placement
-from tpython.launch.changed_code import Begun
+from tpython.launch import code, placement
 from tpython.launch.plan import make_plan
-from tpython.model import Context, Env, NodeLink, Placement, Plan, Workspace
+from tpython.model import Context, NodeLink, Placement, Plan, Workspace
+from tpython.workspace import library
+from tpython.workspace.running import Run
 
 
 class Start(NamedTuple):
@@ -48,9 +47,8 @@ class Ready(NamedTuple):
     job: Job
     placement: Placement
     plan: Plan
-    env: Env
     executable: str
-    begun: Begun
+    notes: tuple[str, ...]
 
 
 def apply_submitter_limits(context: Context) -> None:
@@ -63,38 +61,29 @@ def apply_submitter_limits(context: Context) -> None:
         os.sched_setaffinity(0, cpulist.parse(context.allowed_cpus))
 
 
-def get_ready(start: Start, job: Job, workspace: Workspace | None) -> Ready:
+def get_ready(start: Start, job: Job, run: Run) -> Ready:
     """Plan the job, and change to its directory."""
     submission, context = start.submission, start.submission.context
     if not os.path.isdir(context.cwd):
         raise TpythonError(f"the directory {context.cwd} is gone.")
     spec, among = submission.spec_of(job), min(submission.max_parallel or 1, submission.size)
     placed = placement.place(spec, start.machine, start.grant, among)
-    begun = (
-        changed_code.begin_run(job, context, workspace, late=start.late) if workspace else Begun()
-    )
-    plan = make_plan(spec, placed, code.locate(spec, workspace)._replace(configs=begun.arguments))
+    begun = run.begin(job.request, context.cwd, late=start.late)
+    python = ""
+    if job.request.is_python:
+        python = interpreter.locate(job.program.python, context.env, context.cwd)
+    loads = library.loads(python, context.env, needed=bool(run.preload.frozen))
+    where = code.locate(spec, run.workspace, run.preload if loads else None)
+    plan = make_plan(spec, placed, where._replace(configs=begun.arguments), job)
     cpus = cpulist.render(placed.share.cpus) if placed.share and placed.pinned else ""
     job = job._replace(cpus=cpus, argv=plan.argv, changed_configs=tuple(begun.changed))
-    env = _environment(job, plan, context)
     if plan.cwd != context.cwd:
         os.makedirs(plan.cwd, exist_ok=True)
     os.chdir(plan.cwd)
-    return Ready(job, placed, plan, env, interpreter.locate(plan.argv[0], env, plan.cwd), begun)
-
-
-def _environment(job: Job, plan: Plan, context: Context) -> Env:
-    ours = {environment.JOB_ID: str(job.id), environment.RUN_TAG: job.tag}
-    if plan.ranked:
-        ours[ranks.RANK_EXITS] = f"{job.folder}/rank_exits"
-    # A launch from within the job must see the job's GPUs, but none of our other additions.
-    kept = {*context.env, *DEVICE_VARIABLES, "PYTHONPATH"}
-    added = [name for name in plan.env if name not in kept]
-    ours[environment.SET_FOR_JOB] = " ".join([*added, ranks.RANK_EXITS])
-    if hidden := [name for name in DEVICE_VARIABLES if plan.env.get(name) == ""]:
-        ours[environment.HIDDEN_FOR_JOB] = json.dumps({n: context.env.get(n) for n in hidden})
-    moved = {"PWD": plan.cwd} if plan.cwd != context.cwd else {}
-    return context.env | plan.env | ours | moved
+    notes = (*plan.notes, begun.note)
+    if not loads:
+        notes += ("tpython's library does not load here, so nothing keeps the job on its GPUs.",)
+    return Ready(job, placed, plan, interpreter.locate(plan.argv[0], plan.env, plan.cwd), notes)
 
 
 def start_line(start: Start, ready: Ready, workspace: Workspace | None) -> str:
@@ -104,8 +93,8 @@ def start_line(start: Start, ready: Ready, workspace: Workspace | None) -> str:
     parts = [text.name_gpus(job.gpus)] if job.gpus else []
     parts += [
         f"CPUs {job.cpus}{shared}" if job.cpus else "any CPU",
-        changed_code.describe(job.request, job.program, workspace),
+        code.describe(workspace, was_sent=bool(job.request.origin)),
     ]
     parts.append(f"log {os.path.relpath(job.log, cwd) if paths.inside(job.log, cwd) else job.log}")
     changes = f"; arguments: {', '.join(ready.plan.changes)}" if ready.plan.changes else ""
-    return f"job {job.id} on {', '.join(parts)}{changes}"
+    return f"job {text.job_label(job.id)} on {', '.join(parts)}{changes}"

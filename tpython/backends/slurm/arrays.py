@@ -13,7 +13,7 @@ from tpython.backends.slurm import allocation, client, script
 from tpython.base import paths, runtime, store, text
 from tpython.base.errors import TpythonError, usage
 from tpython.command import metadata, shell
-from tpython.jobs import records
+from tpython.jobs import leftovers, records
 from tpython.jobs.records import Job
 from tpython.jobs.submissions import Submission
 from tpython.launch import code, probes
@@ -118,7 +118,7 @@ def _write_script(
 ) -> tuple[str, ...]:
     request, program, context = job.request, job.program, submission.context
     spec = submission.spec_of(job)
-    where = code.locate(spec, workspace)
+    where = code.locate(spec, workspace, leftovers.run_of(job, workspace).preload)
     if request.ddp:  # The node may lack tpython.
         where = where._replace(
             rank_script=shutil.copy(runtime.path_of("command/rank.sh"), job.folder)
@@ -129,10 +129,16 @@ def _write_script(
         drifted = script.plan_for(spec, where._replace(configs=frozen))
     completed: list[str] = []
     if flag := submission.completed_flag:
-        hook = probes.hook_variables(workspace, context, job.id)
-        limit = ["env", *map("=".join, hook.items()), "timeout", f"{context.settings.probe_time:g}"]
+        frozen_env = probes.frozen_variables(workspace, context, job.id)
+        limit = [
+            "env",
+            *map("=".join, frozen_env.items()),
+            "timeout",
+            f"{context.settings.probe_time:g}",
+        ]
         completed = limit + metadata.side_command(request, program, request.ngpus or 0, [flag])
-    lines = script.body(request, plan, [], script.Tracked(job.id, drifted, completed, where.hook))
+    tracked = script.Tracked(job.id, drifted, completed, workspace.folder if workspace else "")
+    lines = script.body(request, plan, [], tracked)
     content = "\n".join(script.header(options, request.sbatch) + lines)
     store.write_bytes(f"{job.folder}/run.sh", os.fsencode(content), mode=0o700)
     if request.taskset_scripts_dir:

@@ -15,7 +15,6 @@ from tpython.base.errors import TpythonError
 from tpython.command import threads
 from tpython.gpus.machine import read_hardware
 from tpython.jobs import leftovers, lifecycle, notify, records, submissions
-from tpython.launch import changed_code
 from tpython.model import CpuShare
 
 
@@ -31,7 +30,7 @@ def starting(job_id: int) -> int:
     # This waits if the workspace is being emptied.
     locks.release(submissions.enter(submission.token, submissions.RUNNING))
     workspace = leftovers.workspace_of(job, submission) or submission.workspace
-    begun = changed_code.begin_run(job, submission.context, workspace, late=True)
+    begun = leftovers.run_of(job, workspace).begin(job.request, submission.context.cwd, late=True)
     if begun.changed:
         text.say(begun.note)
         with lifecycle.own(job_id, paths.CLUSTER) as owned:

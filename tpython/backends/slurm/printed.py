@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from tpython.backends.slurm import allocation, arrays, script
-from tpython.base import paths
 from tpython.command import shell
 from tpython.command.script import finish_lines
 from tpython.launch import probes
-from tpython.launch.printed import freezing
+from tpython.launch.printed import finishing, freezing
 from tpython.model import Code, JobSpec
 
 
@@ -26,7 +25,7 @@ def render(spec: JobSpec, here: str) -> str:
     folder = arrays.literal(spec.program.experiment or cwd)
     default = f"{folder}/log.txt" if spec.program.experiment else f"{folder}/slurm-%j.out"
     options += script.batch_options(request, request.log_file or default)
-    if request.new_dir:  # On every way out, since a requeued script freezes the code anew.
-        before += finish_lines(paths.step("finish"))
+    # On every way out, since a requeued script freezes the code anew.
+    before += finish_lines(finishing(request))
     lines = script.body(request, script.plan_for(spec, where), before, None)
     return "\n".join(script.header(options, request.sbatch) + lines)

@@ -11,6 +11,7 @@ from tpython.base.errors import usage
 from tpython.command import ranks, script, shell
 from tpython.launch.plan import make_plan
 from tpython.model import Code, JobSpec, Placement, Plan, Request
+from tpython.workspace import library
 
 WARNING = 120
 # What the step `starting` exits with when no config has changed, and when an --after has failed.
@@ -80,7 +81,7 @@ class Tracked(NamedTuple):
     job_id: int
     drifted: Plan | None = None  # The plan for when configs have changed since the submission.
     completed: Sequence[str] = ()
-    hook: str = ""
+    workspace: str = ""
 
 
 def plan_for(spec: JobSpec, code: Code) -> Plan:
@@ -93,6 +94,8 @@ def plan_for(spec: JobSpec, code: Code) -> Plan:
     setup = _FIND_FIRST_NODE if request.nodes > 1 else ""
     if request.requeue and not request.basic:
         setup += _IGNORE_USR1
+    if code.preload:
+        setup += library.entry_on_node(code.preload, request.ngpus or 0)
     if not setup:
         return plan
     return plan._replace(argv=("sh", "-c", f'{setup}exec "$@"', "node", *plan.argv))
@@ -140,9 +143,9 @@ def body(request: Request, plan: Plan, before: Sequence[str], tracked: Tracked |
         if tracked
         else f"cd {script.word(plan.cwd)} || exit 125"
     ]
-    if tracked and tracked.hook:  # Python would pass over it, and run today's code.
-        gone = shell.quote(f"tpython: this node cannot see the frozen code in {tracked.hook}.")
-        there = f"[[ -f {shell.quote(tracked.hook)}/sitecustomize.py ]]"
+    if tracked and tracked.workspace:
+        gone = shell.quote(f"tpython: this node cannot see the frozen code in {tracked.workspace}.")
+        there = f"[[ -d {shell.quote(tracked.workspace)} ]]"
         lines.append(f"{there} || {{ echo {gone} >&2; code=125; finish; }}")
     if tracked and tracked.completed:
         asked = f"{shell.join(tracked.completed)} </dev/null >/dev/null 2>&1"
@@ -203,6 +206,7 @@ def _bookkeeping(tracked: Tracked, plan: Plan) -> list[str]:
         "}",
         f"export TPYTHON_HOME={shell.quote(paths.home())} TPYTHON_JOB_ID={job_id}",
         *([f"export {ranks.RANK_EXITS}={exits}; rm -f {exits}"] if plan.ranked else []),
+        f"mkdir -p {shell.quote(plan.env['TPYTHON_NOTES'])}",
         'note running "$SLURM_JOB_NODELIST"',
         f"{there} && {shell.join(paths.step('starting', job_id))}",
         "drift=$?",

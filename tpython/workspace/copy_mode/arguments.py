@@ -3,11 +3,40 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
 
+from tpython.base import text
+from tpython.model import Request, Workspace
 from tpython.workspace import kinds
 from tpython.workspace.configs import named
-from tpython.workspace.copy_mode.manifest import Manifest, stamp
+from tpython.workspace.copy_mode import links
+from tpython.workspace.copy_mode.manifest import Manifest, read_manifest, stamp
+
+
+def catch_up(
+    workspace: Workspace, request: Request, cwd: str
+) -> tuple[list[str], str, dict[int, str]]:
+    """For a copy that was made earlier: link what has appeared since, and compare its configs.
+
+    Returns the files that have changed, a note on them, and the arguments to point at the copy.
+    """
+    manifest = read_manifest(workspace.folder)
+    links.add(workspace, manifest.files, with_code=False)
+    frozen, changed = _frozen_arguments(
+        manifest, () if request.kind == "each" else request.args, cwd
+    )
+    if request.kind == "each" and request.cwd != "copy":
+        # Shell text is never rewritten, so the scripts that it names are today's.
+        changed += _edited(
+            manifest, re.findall(r"[\w./-]+\.(?:py|sh)\b", " ".join(request.args)), cwd
+        )
+    note = (
+        f"changed since the code was frozen: {text.some(changed)}. The job reads the frozen "
+        "form of a file that its arguments name or that it finds beside its code, and today's form "
+        "of one that it opens or starts by a relative path."
+    )
+    return changed, note if changed else "", frozen
 
 
 def _suspects(manifest: Manifest) -> dict[str, str]:
@@ -27,7 +56,7 @@ def all_frozen(manifest: Manifest, args: Sequence[str], cwd: str) -> dict[int, s
     return {at: head + copy for at, head, copy in copies if copy}
 
 
-def frozen_arguments(
+def _frozen_arguments(
     manifest: Manifest, args: Sequence[str], cwd: str
 ) -> tuple[dict[int, str], list[str]]:
     """The arguments to point at the copy, by position, and the configs that differ."""
@@ -44,7 +73,7 @@ def frozen_arguments(
     return frozen, changed
 
 
-def edited(manifest: Manifest, names: Sequence[str], cwd: str) -> list[str]:
+def _edited(manifest: Manifest, names: Sequence[str], cwd: str) -> list[str]:
     """The real paths of those of these files that differ from their frozen copies."""
     files = (os.path.realpath(os.path.join(cwd, name)) for name in names)
     return _differing({path: _copy(manifest, path) for path in files})

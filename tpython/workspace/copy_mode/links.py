@@ -10,7 +10,7 @@ from itertools import islice
 from tpython.base import paths
 from tpython.model import Workspace
 from tpython.workspace.choose import folders_of
-from tpython.workspace.hook import LINK_FATES
+from tpython.workspace.copy_mode.hook import LINK_FATES
 
 _LEVELS_ABOVE = 2
 _MOST_BESIDE = 1000

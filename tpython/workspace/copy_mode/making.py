@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 
+from tpython.base import files as disk
+from tpython.base import runtime
 from tpython.model import Workspace
 from tpython.workspace.copy_mode import links
 from tpython.workspace.copy_mode.manifest import Manifest, stamps, write_manifest
-from tpython.workspace.in_place import hook_sources
 from tpython.workspace.snapshot import Snapshot
 
 
@@ -24,7 +25,7 @@ def make(workspace: Workspace, snapshot: Snapshot, configs: tuple[str, ...]) -> 
 
 
 def _write_hook(workspace: Workspace) -> None:
-    hook = hook_sources()["hook.py"].decode()
+    source = disk.read(runtime.path_of("workspace/copy_mode/hook.py")).decode()
     os.mkdir(workspace.hook)
     with open(f"{workspace.hook}/sitecustomize.py", "w", encoding="utf-8") as file:
-        file.write(f"{hook}\n\ninstall({workspace.root!a}, {workspace.folder!a})\n")
+        file.write(f"{source}\n\ninstall({workspace.root!a}, {workspace.folder!a})\n")

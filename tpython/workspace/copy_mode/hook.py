@@ -1,7 +1,7 @@
-"""Prepare the job's Python, 3.8 or later. It imports nothing that a user's module could shadow.
+"""Send the imports of a job that runs in a copy to that copy, in any Python from 3.8.
 
-A job that runs in its project calls `serve`. One that runs in a copy gets this file alone as its
-`sitecustomize`, followed by a call of `install`, which sends imports to that copy.
+This file, followed by a call of `install`, is the job's `sitecustomize`. It imports nothing that a
+user's module could shadow.
 """
 
 import os
@@ -9,11 +9,9 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
     from typing import Any
 
 LINK_FATES = "link-fates"
-_switches: "list[Callable[[], None]]" = []
 
 
 class Redirect:
@@ -80,24 +78,6 @@ def _is_newer(path: str, than: str) -> bool:
         return False
 
 
-def _offer_usr1() -> None:
-    """Keep USR1 ignored, as `--requeue` starts a job, but let Python report it as unhandled.
-
-    Lightning would take it for a handler of the user's, and save nothing when it is warned.
-    """
-    signal = __import__("_signal")
-    if signal.getsignal(signal.SIGUSR1) == signal.SIG_IGN:
-        try:
-            import ctypes
-        except ImportError:
-            return
-        libc = ctypes.CDLL(None)
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
-        signal.signal(signal.SIGUSR1, signal.SIG_DFL)
-        libc.signal(signal.SIGUSR1, ctypes.c_void_p(signal.SIG_IGN))
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
 def _watch_links(folder: str) -> None:
     """Record which of the copy's links the job destroys (-), and where it moves them (>)."""
 
@@ -139,26 +119,11 @@ def install(root: str, folder: str) -> None:
             sys.meta_path.insert(sys.meta_path.index(finder), Editable(redirect, finder))
     sys.meta_path.append(redirect)
     _watch_links(folder)
-    finish(os.path.dirname(os.path.abspath(__file__)))
+    _step_aside(os.path.dirname(os.path.abspath(__file__)))
 
 
-def serve(workspace: str) -> None:
-    """Answer from the workspace's snapshot for files that have changed."""
-    from .in_job.install import install
-
-    _switches.append(install(workspace).switch_off)
-
-
-def switch_off() -> None:
-    """Show this process the project as it is. tpython needs that when a job calls it."""
-    for switch in _switches:
-        switch()
-
-
-def finish(hook_folder: str) -> None:
-    """Do what every job needs, then step aside for the environment's own `sitecustomize`."""
-    if "SLURM_JOB_ID" in os.environ:
-        _offer_usr1()
+def _step_aside(hook_folder: str) -> None:
+    """Run the environment's own `sitecustomize`."""
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != hook_folder]
     this = sys.modules.pop("sitecustomize")
     try:
