@@ -8,6 +8,7 @@ from bed.lab import REPOSITORY
 LAYERS = [
     "__main__",
     "cli",
+    "migration",
     "sweeps",
     "control",
     "backends",

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+DRIVER_LIBRARIES = ("pynvml",)  # The modules from outside that the drivers import.
+
 
 class DriverError(Exception):
     """A GPU driver does not work, or cannot do what is asked. A second line may give the fix."""

@@ -4,36 +4,18 @@ They show a server at the moment of a crash: job 1 has succeeded, 2 and 3 are a 
 failure, 4 is held, 5 was running and has an output in its copy, 6 waits, and 7 has ended on SLURM.
 """
 
-import hashlib
-import os
 import shutil
 
 import pytest
-from bed.lab import BIN, REPOSITORY
+from bed.releases import V1, store_v1
 
 from tpython.base import locks
 from tpython.gpus import peaks
 
-V1 = REPOSITORY / "tests/fixtures/v1"
-
 
 @pytest.fixture
-def stored(me, lab):
-    """The fixtures, with this lab's paths in place of their placeholders."""
-    host = os.uname().nodename
-    places = {"@HOME@": me.home, "@LAB@": lab.root, "@BIN@": BIN, "@HOST@": host}
-    shutil.copytree(V1, me.home, dirs_exist_ok=True)
-    for path in me.state.rglob("*.json"):
-        content = path.read_text()
-        for placeholder, place in places.items():
-            content = content.replace(placeholder, str(place))
-        path.write_text(content)
-    (me.state / "hosts/HOST").rename(me.state / "hosts" / host)
-    for code in me.state.glob("workspaces/*/CODE"):
-        os.renames(code, f"{code.parent}/fs{me.project}")
-    (sweep,) = me.state.glob("sweeps/*.json")
-    sweep.rename(sweep.with_stem(hashlib.sha256(f"{me.project}\0s".encode()).hexdigest()[:16]))
-    me.env["SLURM_CONF"] = str(me.home / "missing.conf")
+def stored(me):
+    store_v1(me)
     return me
 
 
@@ -56,6 +38,12 @@ def test_records_the_queue_and_workspaces(stored):
 
 def test_code_archives_and_sweeps(stored):
     me = stored
+    assert [point["values"] for point in me.json("results", "s")["points"]] == [
+        {"n": "1"},
+        {"n": "2"},
+    ]
+    assert me.record(3)["cause"] == "exit code 1"
+    assert not (me.state / "code").exists()
     me.write("point.py", "raise SystemExit('edited')")
     assert me.run("rerun", "1", "--gpus", "5").stdout == "point 0 a: 1\n"
     assert (

@@ -1,12 +1,14 @@
-"""Replace a released tpython with this one, in place, under its jobs, queue and saved scripts."""
+"""Replace or remove the installed tpython under its jobs, its queue and its saved scripts."""
 
 import shutil
 import subprocess
 
+import psutil
 import pytest
-from bed.lab import BIN, PACKAGES, REPOSITORY, until
+from bed import needs
+from bed.lab import BIN, PACKAGES, REPOSITORY, alive, until
 
-RELEASES = ["b522a2e"]
+RELEASES = ["b522a2e", "3360599"]
 JOB = """
     import os, sys
     if sys.argv[2:] == ["wait"]:
@@ -20,21 +22,34 @@ JOB = """
 
 
 class Installation:
-    """An environment of its own, which holds a release until `upgrade`."""
+    """An environment of its own, which holds a release or else this tpython."""
 
-    def __init__(self, me, commit):
+    def __init__(self, me, commit=None):
+        me.write("job.py", JOB)
+        me.write("net.py", "VERSION = 'old'")
+        me.commit()
+        self.me, self.venv = me, (venv := me.home / "venv")
+        me.spawn(BIN / "python", "-m", "venv", "--without-pip", venv).finish()
+        (self.packages,) = venv.glob("lib/*/site-packages")
+        if commit:
+            self._unpack(commit)
+        else:
+            for name in ("tpython", "topology", "psutil"):
+                shutil.copytree(PACKAGES / name, self.packages / name)
+            shutil.copy(PACKAGES / "pynvml.py", self.packages)
+            if (PACKAGES / "tomli").exists():
+                shutil.copytree(PACKAGES / "tomli", self.packages / "tomli")
+        self.program = venv / "bin/tpython"
+        self.program.write_text(f"#!{venv}/bin/python\nfrom tpython.__main__ import main\nmain()\n")
+        self.program.chmod(0o755)
+
+    def _unpack(self, commit):
         git = ["git", "-c", "safe.directory=*", "archive", commit, "tpython", "topology"]
         source = subprocess.run(git, cwd=REPOSITORY, capture_output=True)
         if source.returncode:
             pytest.skip("needs the repository's history")
-        self.me, venv = me, me.home / "venv"
-        me.spawn(BIN / "python", "-m", "venv", "--without-pip", venv).finish()
-        (self.packages,) = venv.glob("lib/*/site-packages")
         (self.packages / "dependencies.pth").write_text(str(PACKAGES))
         subprocess.run(["tar", "-xC", self.packages], input=source.stdout, check=True)
-        self.program = venv / "bin/tpython"
-        self.program.write_text(f"#!{venv}/bin/python\nfrom tpython.__main__ import main\nmain()\n")
-        self.program.chmod(0o755)
 
     def start(self, *words):
         return self.me.spawn(self.program, *words)
@@ -47,12 +62,20 @@ class Installation:
             shutil.rmtree(self.packages / name)
             shutil.copytree(PACKAGES / name, self.packages / name)
 
+    def remove(self):
+        shutil.rmtree(self.venv)
+
+    def spoil(self):
+        """Stands for a later release, in which no module or script is what it was."""
+        for path in [*self.packages.rglob("*.py"), *self.packages.rglob("*.sh")]:
+            path.unlink()
+            path.write_text("exit(99)")
+        for path in list(self.packages.rglob("*.so")):
+            path.unlink()
+
 
 @pytest.fixture(params=RELEASES)
 def installed(me, request):
-    me.write("job.py", JOB)
-    me.write("net.py", "VERSION = 'old'")
-    me.commit()
     return Installation(me, request.param)
 
 
@@ -93,23 +116,76 @@ def test_a_new_job_runs_frozen_although_an_old_dispatcher_lives(me, installed):
     ]
 
 
-def test_old_code_reruns_and_old_scripts_freeze_what_is_there(me, installed):
-    me.write("go")
-    installed.run("job.py", "saved", "wait")
-    me.write(
-        "../ranks.sh",
-        installed.run(
-            "--ddp", "2", "--launcher", "direct", "--taskset_debug", "job.py", "ranks"
-        ).stdout,
-    )
+def test_what_an_earlier_release_ran_can_be_compared_and_run_again(me, installed):
+    installed.run("job.py", "saved")
     installed.upgrade()
     me.write("net.py", "VERSION = 'new'")
     assert installed.run("rerun", "1").stdout.endswith("version old\n")
     assert "+VERSION = 'new'" in installed.run("diff", "1").stdout
-    assert me.spawn("bash", "../ranks.sh").finish().stdout.count("new") == 2
-    (me.project / "go").unlink()
-    script = me.spawn("bash", me.state / "jobs/1/run.sh").wait_for("started")
-    me.write("net.py", "VERSION = 'edited'")
+
+
+@pytest.mark.parametrize("change", [Installation.remove, Installation.spoil])
+def test_jobs_finish_without_the_package_that_started_them(me, change):
+    installed = Installation(me)
+    me.write("s.toml", "command = 'job.py swept'\n[grid]\na = [1, 2]")
+    attended = installed.start("--gpus", "0", "job.py", "attended", "wait").wait_for("started")
+    waiting = installed.start("--wait", "--gpus", "0", "job.py", "waiting").wait_for("waits")
+    installed.run("--queue", "--gpus", "1", "job.py", "running", "wait")
+    installed.run("--queue", "--gpus", "1", "--cwd", "copy", "job.py", "copied")
+    installed.run(
+        "--queue", "--gpus", "0", "1", "--ddp", "2", "--launcher", "direct", "job.py", "ranks"
+    )
+    installed.run("sweep", "s.toml", "--gpus", "0")
+    installed.run("--queue", "--gpus", "1", "--kill_after", "1s", "hold.py", "never")
+    until(lambda: me.record(3).get("state") == "running")
+    change(installed)
+    me.write("net.py", "VERSION = 'new'")
     me.write("go")
-    script.finish()
-    assert me.read("saved.out") == "new"
+    until(lambda: not list(me.state.glob("hosts/*/active/*")))  # No other tpython helps.
+    assert "Traceback" not in attended.finish().stderr + waiting.finish().stderr
+    assert [job["state"] for job in me.jobs()] == ["succeeded"] * 7 + ["killed"]
+    names = ("attended", "waiting", "running", "copied", "ranks", "swept")
+    assert [me.read(f"{name}.out") for name in names] == ["old"] * 6
+    if change is Installation.spoil:
+        assert me.spawn("bash", me.state / "jobs/5/run.sh").finish().stdout.count("new") == 2
+
+
+def test_another_builds_dispatcher_is_replaced_and_its_copy_goes_with_its_last_run(me):
+    def copies():
+        return {path for path in (me.state / "runtimes").iterdir() if path.is_dir()}
+
+    other = Installation(me)
+    other.run("--queue", "--gpus", "0", "hold.py")
+    other.run("--queue", "--gpus", "0", "probe.py")
+    first, (theirs,) = until(me.dispatcher), copies()
+    me.run("jobs")
+    assert alive(first)
+    me.queue("--gpus", "0", "probe.py")
+    second, (ours,) = (
+        until(lambda: me.dispatcher() != first and me.dispatcher()),
+        copies() - {theirs},
+    )
+    assert psutil.Process(second).cmdline()[1] == str(ours / "tpython/__main__.py")
+    me.queue("--gpus", "0", "probe.py")
+    assert me.dispatcher() == second
+
+    me.write("go")
+    me.run("wait", "1", "2", "3", "4")
+    until(lambda: not me.lab.processes())
+    me.run("clean")
+    assert copies() == {theirs, ours}  # The scripts of jobs 1 and 2 call it.
+    me.run("clean", "--older_than", "0")
+    assert copies() == {ours}
+
+
+@pytest.mark.parametrize("options", ["size=1m", "noexec"])
+def test_without_a_copy_the_job_runs_from_the_package_and_says_so(me, options):
+    needs.root("to mount a file system")
+    (folder := me.state / "runtimes").mkdir(parents=True)
+    if subprocess.call(["mount", "-t", "tmpfs", "-o", options, "none", folder]):
+        needs.lacking("needs to mount a file system")
+    try:
+        assert "cannot keep a copy of tpython" in me.run("probe.py").stderr
+        assert [path.name for path in folder.iterdir()] == ["lock"]
+    finally:
+        subprocess.check_call(["umount", "--lazy", folder])

@@ -224,7 +224,7 @@ def test_a_damaged_or_newer_record_is_named_and_kept(me):
     for _ in range(3):
         me.run("probe.py")
     zeroed = me.write("../state/jobs/1/job.json", "\0" * 200)
-    me.write("../state/jobs/2/job.json", json.dumps(me.record(2) | {"version": 2}))
+    me.write("../state/jobs/2/job.json", json.dumps(me.record(2) | {"version": 99}))
     listing = me.run("jobs", "--json")
     assert [job["id"] for job in json.loads(listing.stdout)["jobs"]] == [3]
     assert str(zeroed.resolve()) in listing.stderr

@@ -10,11 +10,12 @@ from collections.abc import Callable
 from functools import cache
 
 import tpython
+from topology.protocol import DRIVER_LIBRARIES
 from tpython.base import locks, paths, text
 
 # What a job's keeper may import. tpython's own two packages come first.
 _OURS = ("tpython", "topology")
-_LIBRARIES = ("psutil", "pynvml", "tomli")
+_LIBRARIES = ("psutil", "tomli", *DRIVER_LIBRARIES)
 
 _STARTED_FROM = os.path.dirname(tpython.__path__[0])
 # Whether a job or a dispatcher started this process. Otherwise it is the installed tpython.

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, TypeVar
 
-from tpython.base import typed_json
+from tpython.base import files, paths, typed_json
 from tpython.base.errors import TpythonError
 
-VERSION = 1  # Of each format that names no other.
+VERSION = 3  # migration.py brings earlier versions forward.
 
 Json = dict[str, Any]
 _Value = TypeVar("_Value", bound=NamedTuple)
@@ -84,6 +84,16 @@ def parse(content: bytes, path: str, newest: int) -> Json:
             "Upgrade tpython to read it.",
         )
     return dict(data)
+
+
+def version_of(path: str) -> int:
+    with understanding(path):
+        return int(json.loads(files.read(path))["version"])
+
+
+def migrated_mark() -> str:
+    """This file exists once all that is stored has been brought to today's version."""
+    return f"{paths.home()}/migrated-to-{VERSION}"
 
 
 def damaged(path: str) -> UnreadableError:

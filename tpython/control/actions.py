@@ -73,7 +73,7 @@ def time_left(sweep: Submission, running: Sequence[Job], waiting: int) -> float 
 def unfinished_points(submission: Submission) -> tuple[list[Job], Counter[str]]:
     """A sweep's running jobs and some waiting ones, and how many jobs are in each state.
 
-    The tally stands in for the records of the others. Version 1 has `.` for every unfinished job.
+    The tally stands in for the records of the others.
     """
     letters, jobs = submissions.tally(submission.token), list[Job]()
     quick = lookup.backend_of(submission.host).keeps_tally

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import time
 from collections.abc import Collection
 from contextlib import suppress
@@ -58,11 +57,7 @@ def recover(workspace_folders: Collection[str]) -> tuple[int, list[str]]:
 
 def _recover_unclaimed(folder: str) -> int:
     """Close a workspace that a printed script made, if its shell has gone."""
-    # Version 1 gave a workspace that it was removing the ending `.done`.
-    was_ours = re.search(r"/[0-9a-f]{12}(-[0-9a-f]{12})?\.done$", folder) and os.path.isdir(
-        f"{folder}/fs"
-    )
-    if was_ours or folder.endswith(closing.REMOVED):
+    if folder.endswith(closing.REMOVED):
         paths.remove_tree(folder)
         return 0
     try:

@@ -15,9 +15,10 @@ from contextlib import suppress
 from functools import cache
 from typing import Annotated, Any, NamedTuple, TypeVar
 
-from tpython.base import paths, store, typed_json
+from tpython.base import paths, typed_json
 from tpython.base.text import printable
 
+_VERSION = 1  # Other users run other releases, so this does not follow store.VERSION.
 # Added to a uid from another container that equals ours: it is another person, often also root.
 ELSEWHERE = 1 << 32
 
@@ -102,7 +103,7 @@ def encode(notice: Claim | Waiter | Booking, uuids: Sequence[str] = ()) -> bytes
     if not isinstance(notice, Booking):
         data["gpus"] = [uuids[index] for index in notice.gpus]
         data["container"] = own_container()
-    return json.dumps({"version": store.VERSION, **data}).encode() + b"\n"
+    return json.dumps({"version": _VERSION, **data}).encode() + b"\n"
 
 
 def decode(kind: type[Notice], content: bytes, index_of: Mapping[str, int]) -> Notice | None:
@@ -111,7 +112,7 @@ def decode(kind: type[Notice], content: bytes, index_of: Mapping[str, int]) -> N
     if not isinstance(names, list):
         return None
     gpus = dict.fromkeys(index_of[n] for n in names if isinstance(n, str) and n in index_of)
-    if data.get("version") != store.VERSION:
+    if data.get("version") != _VERSION:
         data.pop("booking", None)  # We might misjudge a later version's way of sharing.
     notice = typed_json.decode(kind, data | {"gpus": list(gpus)}, forgiving=True)
     return notice if gpus or (isinstance(notice, Claim) and notice.cpus) else None
@@ -137,7 +138,7 @@ def signed(notice: Notice, tag: str, uid: int) -> Notice:
 
 
 def encode_idle(since: float) -> bytes:
-    return json.dumps({"version": store.VERSION, "since": since}).encode() + b"\n"
+    return json.dumps({"version": _VERSION, "since": since}).encode() + b"\n"
 
 
 def decode_idle(content: bytes) -> float:

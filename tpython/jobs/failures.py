@@ -9,12 +9,10 @@ from tpython.jobs.records import Job
 
 
 def cause_of(job: Job) -> str:
-    """Empty unless the job has failed. An earlier release recorded none, so its log is read."""
+    """Empty unless the job has failed."""
     if job.state not in ("failed", "lost"):
         return ""
-    if job.cause or job.reason or not job.exit_code:
-        return job.cause or job.reason or "unknown"
-    return from_log(job, job.exit_code)
+    return job.cause or job.reason or "unknown"
 
 
 def from_log(job: Job, exit_code: int) -> str:

@@ -10,24 +10,22 @@ from tpython.base.errors import TpythonError
 from tpython.jobs import records, submissions
 from tpython.jobs.submissions import Submission
 from tpython.model import Workspace
-from tpython.workspace import archive, kinds, snapshot
+from tpython.workspace import kinds, snapshot
 
 _SHORT_DIFF = 32 << 10
 
 
 def path_of(submission: Submission) -> str:
-    """Its snapshot's folder, or its archive. That may have been pruned. Empty if it has none."""
+    """Its snapshot's folder, which may have been pruned. Empty if it has none."""
     if submission.workspace and submission.workspace.snapshot:
         return f"{snapshot.folder()}/{submission.workspace.snapshot}"
-    with suppress(OSError), open(f"{submission.folder}/code") as file:
-        return archive.path_of(file.read().strip())
     return ""
 
 
 def read(submission: Submission) -> dict[str, bytes]:
     """The files, by their path under the root. Raises FileNotFoundError if any has been pruned."""
     if not (submission.workspace and submission.workspace.snapshot):
-        return archive.read(path_of(submission))
+        raise FileNotFoundError
     taken, contents = snapshot.read(submission.workspace.snapshot), {}
     for name in taken.under_root():
         with open(taken.copy_of(name), "rb") as file:
@@ -96,7 +94,7 @@ def record_edits(submission: Submission, *, any_size: bool = False) -> None:
 
 
 def prune(cap_mib: int, spare: Submission | None = None) -> int:
-    """Returns how many snapshots and archives went. The code of `spare` stays."""
+    """Returns how many snapshots went. The code of `spare` stays."""
     from tpython.workspace import pruning
 
     return pruning.prune(cap_mib, lambda: _needed(spare))

@@ -16,8 +16,6 @@ from tpython.model import Context, JobSpec, Workspace
 # Bytes of the lock file. Jobs hold them shared; emptying and removing the workspace need them
 # whole.
 RUNNING, IN_USE = 0, 1
-# A release that knows only version 1 must not run these jobs: it would not serve their code.
-_VERSION_IN_PLACE = 2
 
 
 class Submission(NamedTuple):
@@ -87,9 +85,7 @@ def write(submission: Submission, *, durable: bool, held: bool = False) -> None:
     store.write_bytes(f"{folder}/tally", (b"h" if held else b".") * submission.size)
     keep_runtime(submission.token)
     stored = submission._replace(context=plain, secret_names=names)
-    in_place = any(workspace.in_place for workspace in submission.all_workspaces)
-    version = _VERSION_IN_PLACE if in_place else store.VERSION
-    store.write(f"{folder}/submission.json", store.pack(stored), durable=durable, version=version)
+    store.write(f"{folder}/submission.json", store.pack(stored), durable=durable)
 
 
 @lru_cache(maxsize=8)
@@ -116,7 +112,7 @@ def read(token: str) -> Submission:
     """With its secrets, while it still has them. Raises UnreadableError."""
     path = f"{paths.submission(token)}/submission.json"
     try:
-        stored = store.load(Submission, path, _VERSION_IN_PLACE)
+        stored = store.load(Submission, path)
     except FileNotFoundError:
         raise store.damaged(path) from None
     secrets = f"{paths.submission(token)}/secrets.json"

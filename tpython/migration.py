@@ -1,0 +1,192 @@
+"""Bring what earlier releases stored to today's format. No other code knows an older one.
+
+Version 1 is release 0.1's, and version 2 is release 0.2's. To change a format, add a step to one
+of the three lists at the end. A step finds out from the data whether it has anything to do, since
+the migration may be killed at any point and is then run again.
+"""
+
+from __future__ import annotations
+
+import copy
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache
+
+from tpython.base import files, locks, paths, store, text, typed_json
+from tpython.base.errors import TpythonError
+from tpython.base.store import Json
+from tpython.jobs import changes, failures, lifecycle, records, submissions
+from tpython.jobs.records import Job
+from tpython.workspace import snapshot
+
+
+def run() -> None:
+    """Raises OSError. The store is marked as done once no job of an earlier release runs."""
+    # This file is there already, so the lock needs no room on a full disk.
+    lock = locks.open_file(f"{paths.home()}/last_id")
+    try:
+        locks.take(lock, wait=True, byte=1)
+        if not os.path.exists(store.migrated_mark()) and _migrate():
+            files.attempt(files.write, store.migrated_mark())
+    finally:
+        locks.release(lock)
+
+
+def _migrate() -> bool:
+    """Returns False if some jobs must be left for later."""
+    done = True
+    if old := list(_old_submissions()):
+        changes.replace_other_build()  # An old dispatcher would pass over the new records.
+        changes.revive()  # Ours waits for us.
+    for token in old:
+        try:
+            done &= _migrate_submission(token)
+        except store.UnreadableError as error:
+            text.say(str(error))
+    for step in _STORE_STEPS:
+        step()
+    return done
+
+
+def _submission_path(token: str) -> str:
+    return f"{paths.submission(token)}/submission.json"
+
+
+def _old_submissions() -> Iterator[str]:
+    for token in paths.names_in(f"{paths.home()}/submissions"):
+        with suppress(FileNotFoundError, NotADirectoryError, store.UnreadableError):
+            if store.version_of(_submission_path(token)) < store.VERSION:
+                yield token
+
+
+def _migrate_submission(token: str) -> bool:
+    """Its new version is written last, and only if all of its jobs have been done."""
+    path = _submission_path(token)
+    submission = store.read(path)
+    with store.understanding(path):
+        for step in _SUBMISSION_STEPS:
+            step(submission)
+        jobs_done = [_migrate_job(job_id, submission) for job_id in _ids(submission)]
+    version = store.VERSION if all(jobs_done) else store.version_of(path)
+    store.write(path, submission | {"version": version})
+    return all(jobs_done)
+
+
+def _ids(submission: Json) -> range:
+    return range(first := submission.get("first_id", 0), first + submission.get("size", 1))
+
+
+def _migrate_job(job_id: int, submission: Json) -> bool:
+    """Returns False if an old keeper owns the job, and will write its record once more."""
+    path, host = f"{paths.job(job_id)}/job.json", submission.get("host", "")
+    lock = lifecycle.lock(job_id, host)
+    if lock is None and os.path.exists(records.marker(job_id, host)):
+        return False
+    try:
+        # A record that is missing or damaged is reported by the verb that needs it.
+        with suppress(FileNotFoundError, store.UnreadableError), store.understanding(path):
+            job = copy.deepcopy(before := store.read(path))
+            for step in _JOB_STEPS:
+                step(job, submission)
+            if job != before:
+                store.write(path, job)
+    finally:
+        if lock is not None:
+            locks.release(lock)
+    return True
+
+
+def _archive_to_snapshot(submission: Json) -> None:
+    """Version 1 saved each run's code as `code/DIGEST.tar`."""
+    digest = files.read_if_there(f"{paths.submission(submission['token'])}/code").decode().strip()
+    archive, workspace = f"{paths.home()}/code/{digest}.tar", submission.get("workspace")
+    if workspace and not workspace.get("snapshot") and os.path.exists(archive):
+        workspace["snapshot"] = _snapshot_of(archive, workspace["root"])
+
+
+@cache
+def _snapshot_of(archive: str, root: str) -> str:
+    import tarfile
+
+    with snapshot.locked(), snapshot.scratch_folder() as scratch:
+        staged: dict[str, str] = {}
+        try:
+            with tarfile.open(archive) as members:
+                for member in members:
+                    if content := members.extractfile(member):
+                        # A config from outside the root has its absolute path after `named`.
+                        name = re.sub("^(code/|named)", "", member.name)
+                        staged[name] = f"{scratch}/{len(staged)}"
+                        files.write(staged[name], content.read(), mode=member.mode | 0o600)
+        except tarfile.TarError:
+            raise store.damaged(archive) from None
+        made = snapshot.assemble(snapshot.Snapshot("", root, {}), {}, {}, staged)
+    os.utime(made.folder, (os.path.getmtime(archive),) * 2)  # The oldest code is pruned first.
+    return made.name
+
+
+def _add_cause(job: Json, _submission: Json) -> None:
+    """Version 1 recorded no cause of a failure."""
+    if job.get("state") == "failed" and job.get("exit_code") and not job.get("reason"):
+        job["cause"] = job.get("cause") or failures.from_log(
+            typed_json.decode(Job, job), job["exit_code"]
+        )
+
+
+def _add_values(job: Json, submission: Json) -> None:
+    """Version 1 kept a point's values only in the sweep's stored file."""
+    if job.get("point") and not job.get("values"):
+        values = _values_of_points(submission["sweep"]).get(job["point"])
+        if values:
+            job["values"] = values
+
+
+@cache
+def _values_of_points(sweep: str) -> dict[str, object]:
+    from tpython.sweeps import file, grid
+
+    found: dict[str, object] = {}
+    for path in _json_files("sweeps"):
+        with suppress(TpythonError, KeyError):
+            record = store.read(path)
+            for run in record["runs"].values() if record["name"] == sweep else ():
+                choice = grid.choice_of(run["options"], ())
+                for point in file.read(run["text"], run["file"], choice).points():
+                    found[point.name] = point.values
+    return found
+
+
+def _json_files(folder: str) -> list[str]:
+    top = f"{paths.home()}/{folder}"
+    return [f"{top}/{name}" for name in paths.names_in(top) if name.endswith(".json")]
+
+
+def _tally_held_job(job: Json, submission: Json) -> None:
+    """Version 1's tally had one letter for queued and held jobs."""
+    if job.get("state") == "held":
+        submissions.mark(typed_json.decode(submissions.Submission, submission), job["id"], "h")
+
+
+def _remove_archives() -> None:
+    if os.path.isdir(folder := f"{paths.home()}/code"):
+        tokens = paths.names_in(f"{paths.home()}/submissions")
+        naming = (token for token in tokens if os.path.exists(f"{paths.submission(token)}/code"))
+        with suppress(FileNotFoundError, store.UnreadableError):
+            if all(store.version_of(_submission_path(token)) == store.VERSION for token in naming):
+                os.sync()  # The snapshots are about to be the only copies.
+                paths.remove_tree(folder)
+
+
+def _remove_half_removed_workspaces() -> None:
+    """Version 1 gave a workspace that it was removing the ending `.done`."""
+    for name in paths.names_in(paths.workspaces()):
+        if re.fullmatch(r"[0-9a-f]{12}(-[0-9a-f]+)?\.done", name):
+            paths.remove_tree(f"{paths.workspaces()}/{name}")
+
+
+# Each changes the JSON of a submission, of a job, or else any file. They run in this order.
+_SUBMISSION_STEPS: list[Callable[[Json], None]] = [_archive_to_snapshot]
+_JOB_STEPS: list[Callable[[Json, Json], None]] = [_add_cause, _add_values, _tally_held_job]
+_STORE_STEPS: list[Callable[[], None]] = [_remove_archives, _remove_half_removed_workspaces]
