@@ -223,8 +223,8 @@ class Workspace(NamedTuple):
     kept_code: str = ""  # The folder that --remove_temp_dir 0 leaves of a job that ran in place.
 
     @property
-    def has_just_arrived(self) -> bool:
-        """Whether it stands for code that another machine has sent, and no job has had yet."""
+    def is_sent_code(self) -> bool:
+        """Whether this is code from another machine, which has no workspace folder yet."""
         return not self.folder
 
     @property

@@ -20,7 +20,7 @@ def test_every_point_has_its_own_safe_name(axes):
     axes = {key: [v for v in values if "\0" not in v] or ["x"] for key, values in axes.items()}
     lines = [f"{key} = [{', '.join(map(toml, values))}]" for key, values in axes.items()]
     points = file.read(
-        "command = 'a.py'\n[grid]\n" + "\n".join(lines), "a.toml", grid.Selection()
+        "command = 'a.py'\n[grid]\n" + "\n".join(lines), "a.toml", grid.Overrides()
     ).points()
     points = list(points)
     count = 1

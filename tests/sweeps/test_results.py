@@ -112,7 +112,7 @@ def test_the_time_left_and_the_whole_time(me):
 
 
 def points(content):
-    sweep = file.read(f"command = 'a.py'\n{content}", "s.toml", grid.Selection())
+    sweep = file.read(f"command = 'a.py'\n{content}", "s.toml", grid.Overrides())
     return [point.options()["args"] for point in sweep.points()]
 
 

@@ -27,9 +27,7 @@ def source_of(spec: JobSpec) -> Source:
         source = source._replace(
             root=saved.root, saved=saved.restored, commit=saved.commit, dirty=saved.dirty
         )
-    resumes = (
-        program.experiment and not request.fresh_code and (not saved or saved.has_just_arrived)
-    )
+    resumes = program.experiment and not request.fresh_code and (not saved or saved.is_sent_code)
     if resumes and (own := experiment.saved_code(program.experiment)):
         source = source._replace(saved=own, commit="", dirty=False)
     return with_files_of(spec, source)

@@ -15,7 +15,7 @@ from tpython.config import flags
 from tpython.config.files import Table, parse_toml
 from tpython.config.flags import Options
 from tpython.sweeps import command_list, grid
-from tpython.sweeps.grid import Float, Selection, Values
+from tpython.sweeps.grid import Float, Overrides, Values
 
 _AXES = ("grid", "range", "random")
 _KEYS = (
@@ -45,35 +45,35 @@ class Sweep(NamedTuple):
     metrics: tuple[str, ...] = ()
 
 
-def read(text: str, path: str, selection: Selection) -> Sweep:
+def read(text: str, path: str, overrides: Overrides) -> Sweep:
     stem, dot, ending = path.rpartition("/")[2].rpartition(".")
     stem = stem if dot and stem else ending
     is_toml = ending.lower() == "toml" or re.search(r"(?m)^command\s*=\s*[\[\"']", text)
     sweep = (
-        _from_toml(text, path, stem, selection)
+        _from_toml(text, path, stem, overrides)
         if is_toml
-        else _from_lines(text, path, stem, selection)
+        else _from_lines(text, path, stem, overrides)
     )
     if not any(sweep.points()):
         fix = (
-            "Check --only against --list." if selection.only else "Add a command, or exclude less."
+            "Check --only against --list." if overrides.only else "Add a command, or exclude less."
         )
         raise usage(f"{path} gives no points.", fix)
     return sweep
 
 
-def _from_lines(text: str, path: str, stem: str, selection: Selection) -> Sweep:
-    if selection.collection or selection.sets or selection.only:
+def _from_lines(text: str, path: str, stem: str, overrides: Overrides) -> Sweep:
+    if overrides.collection or overrides.sets or overrides.only:
         raise usage(
             f"{path} is a list of commands, with no grid.",
             "Leave out --collection, --set and --only.",
         )
     seen: Counter[str] = Counter()
     points = {}
-    for line in command_list.read(text, path, selection.shell, with_extra=bool(selection.extra)):
+    for line in command_list.read(text, path, overrides.shell, with_extra=bool(overrides.extra)):
         seen[line] += 1
         points[f"line-{grid.digest([line, seen[line]])}"] = (
-            f"{line} {shell.join(selection.extra)}".rstrip(" ")
+            f"{line} {shell.join(overrides.extra)}".rstrip(" ")
         )
 
     def made() -> Iterator[Point]:
@@ -83,34 +83,34 @@ def _from_lines(text: str, path: str, stem: str, selection: Selection) -> Sweep:
     return Sweep(stem, made, {})
 
 
-def _from_toml(text: str, path: str, stem: str, selection: Selection) -> Sweep:
-    table = _chosen(Table(path, parse_toml(text, path, Float)), selection.collection)
+def _from_toml(text: str, path: str, stem: str, overrides: Overrides) -> Sweep:
+    table = _chosen(Table(path, parse_toml(text, path, Float)), overrides.collection)
     style = table.get("arg_style", str, "flags")
     if style not in ("flags", "equals", "hydra"):
         raise table.wrong("arg_style", '"flags", "equals" or "hydra"')
     command = _command(table)
-    keys, every = grid.expand(table, selection)
+    keys, every = grid.expand(table, overrides)
     _check_placeholders(table, command, keys)
-    for key, _ in selection.only:
+    for key, _ in overrides.only:
         if key not in keys:
             raise usage(
                 f"--only names {key}, which is no key of {path}.",
                 did_you_mean(key, keys, 0).strip(),
             )
-    template = _Template(table, command, keys, style, selection.extra)
+    template = _Template(table, command, keys, style, overrides.extra)
 
     def points() -> Iterator[Point]:
         seen = set()
         for values in every():
-            name = grid.name_of(values, selection.collection)
-            if name not in seen and grid.is_wanted(values, selection.only):
+            name = grid.name_of(values, overrides.collection)
+            if name not in seen and grid.is_wanted(values, overrides.only):
                 seen.add(name)
                 shown = tuple((key, _joined(value)) for key, value in values.items())
                 yield Point(name, partial(_options, template, values, name), shown)
 
     name = table.convert("name", flags.line) if table.get("name", str, "") else stem
     launch = _launch(table.table("launch"))
-    apart = re.search(r"\{name\}|hydra\.run\.dir", " ".join([*command, *keys, *selection.extra]))
+    apart = re.search(r"\{name\}|hydra\.run\.dir", " ".join([*command, *keys, *overrides.extra]))
     advice = _HYDRA_FOLDERS if style == "hydra" and not apart else ""
     metrics = table.items("metrics", str)
     if not all(metric and metric.isprintable() for metric in metrics):

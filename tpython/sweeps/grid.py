@@ -29,7 +29,7 @@ Value = str | tuple[str, ...]
 Values = dict[str, Value]
 
 
-class Selection(NamedTuple):
+class Overrides(NamedTuple):
     """What the command line says about a sweep file."""
 
     collection: str = ""
@@ -39,9 +39,9 @@ class Selection(NamedTuple):
     shell: str = "bash"
 
 
-def choice_of(options: Options, extra: Sequence[str]) -> Selection:
+def choice_of(options: Options, extra: Sequence[str]) -> Overrides:
     chosen = (options.get("collection", ""), options.get("set", ()), options.get("only", ()))
-    return Selection(*chosen, tuple(extra), options.get("shell", "bash"))
+    return Overrides(*chosen, tuple(extra), options.get("shell", "bash"))
 
 
 def word_of(table: Table, key: str, value: Any) -> str:
@@ -111,7 +111,7 @@ def _distributions(table: Table) -> dict[str, Distribution]:
     return found
 
 
-def expand(table: Table, selection: Selection) -> tuple[set[str], Callable[[], Iterator[Values]]]:
+def expand(table: Table, overrides: Overrides) -> tuple[set[str], Callable[[], Iterator[Values]]]:
     """The keys, and a function that goes through the points' values."""
     axes, ranges = _axes(table.table("grid")), _ranges(table.table("range"))
     random = _distributions(table.table("random"))
@@ -134,7 +134,7 @@ def expand(table: Table, selection: Selection) -> tuple[set[str], Callable[[], I
     if not all(includes):
         raise usage(f"{table.path} has an empty [[include]].", "Give it values, or remove it.")
     forced: dict[str, list[Value]] = {}
-    for key, typed in selection.sets:
+    for key, typed in overrides.sets:
         # The file's spelling of the same number keeps the point's name.
         forced.setdefault(key, []).append(
             next((v for v in axes.get(key, ()) if _same(v, typed)), typed)

@@ -5,29 +5,19 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
 
 from tpython.base import files, paths
 from tpython.model import Workspace
 from tpython.workspace import in_place
+from tpython.workspace.copy_mode.manifest import Report, read_manifest
 
 REMOVED = ".tpython-removed"
-
-
-class Report(NamedTuple):
-    """The outputs that came back from a copy, and whether that was all of them."""
-
-    moved: tuple[str, ...] = ()
-    notes: tuple[str, ...] = ()
-    complete: bool = True
 
 
 def read(folder: str) -> Workspace:
     """Raises FileNotFoundError or UnreadableError."""
     if workspace := in_place.read(folder):
         return workspace
-    from tpython.workspace.copy_mode.manifest import read_manifest
-
     return read_manifest(folder).workspace
 
 

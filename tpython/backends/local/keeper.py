@@ -10,8 +10,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from topology import driver
-from tpython.backends.local import retries
-from tpython.backends.local.retries import Ending
+from tpython.backends.local import run_loop
+from tpython.backends.local.run_loop import Ending
 from tpython.backends.local.start import Start, apply_submitter_limits, get_ready, start_line
 from tpython.base import locks, paths, text
 from tpython.base.errors import TpythonError, from_os
@@ -76,7 +76,7 @@ class Keeper:
     def job(self) -> Job:
         return self.owned.job
 
-    def run(self, on_free: Callable[[], object] = bool) -> None:
+    def run(self, on_free: Callable[[], object] | None = None) -> None:
         """`on_free` is called as soon as the job's processes and its claim have all gone."""
         submission = self.start.submission
         in_use = submissions.enter(submission.token, submissions.IN_USE)
@@ -96,7 +96,8 @@ class Keeper:
             self.start.grant.published.withdraw()
         if not ending.staying:
             self.held.append(in_use)
-            on_free()
+            if on_free:
+                on_free()
         for fd in self.held:
             locks.release(fd)
         self._finish(ending)
@@ -153,7 +154,7 @@ class Keeper:
         for note in filter(None, [*self.notes, *ready.notes]):
             self._say(note)
         self._say(start_line(start, ready, self.workspace), routine=True)
-        return retries.run(start, ready, self.code, self.supervisor, self._say, self._listen)
+        return run_loop.run(start, ready, self.code, self.supervisor, self._say, self._listen)
 
     def _listen(self) -> None:
         from tpython.process.attach import Listener
@@ -186,7 +187,7 @@ class Keeper:
 
     def _note_suspension(self, suspended: bool) -> None:
         with suppress(OSError):
-            self.owned.update(reason="suspended with Ctrl-Z" * suspended)
+            self.owned.update(reason="suspended with Ctrl-Z" if suspended else "")
 
     def _grace(self) -> float:
         with suppress(OSError, ValueError), open(self.job.stop_file) as file:

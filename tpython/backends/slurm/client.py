@@ -31,7 +31,7 @@ class NoAnswerError(TpythonError):
     """What was asked for may or may not have been done."""
 
 
-class Entry(NamedTuple):
+class QueueEntry(NamedTuple):
     state: str
     reason: str
 
@@ -125,12 +125,12 @@ def submit_held(
     return found[-1], (reply.err + reply.out).strip()
 
 
-def queue(env: Mapping[str, str], only: str = "") -> dict[str, Entry]:
+def queue(env: Mapping[str, str], only: str = "") -> dict[str, QueueEntry]:
     """All of the user's jobs that SLURM still knows, in one query."""
     which = f"--jobs={only}" if only else f"--user={os.getuid()}"
     words = ["squeue", "--noheader", "--all", "--array", "--states=all", which, "--format=%i|%T|%r"]
     rows = (line.strip().split("|", 2) for line in call(words, env).out.splitlines())
-    return {row[0]: Entry(row[1], row[2]) for row in rows if len(row) == 3}
+    return {row[0]: QueueEntry(row[1], row[2]) for row in rows if len(row) == 3}
 
 
 def nodes(names: str, env: Mapping[str, str]) -> list[Node]:

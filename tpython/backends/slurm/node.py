@@ -9,7 +9,7 @@ from contextlib import suppress
 from topology import cpulist, shares, sysfs
 from tpython.backends.slurm import client, script, tracking
 from tpython.backends.slurm.backend import SlurmBackend
-from tpython.backends.slurm.client import Entry
+from tpython.backends.slurm.client import QueueEntry
 from tpython.base import locks, paths, text
 from tpython.base.errors import TpythonError
 from tpython.command import threads
@@ -23,7 +23,7 @@ def starting(job_id: int) -> int:
     job = records.read(job_id)
     if job.after and tracking.skip_if_blocked(job):
         return script.BLOCKED
-    job = tracking.update(job, Entry("RUNNING", ""))
+    job = tracking.update(job, QueueEntry("RUNNING", ""))
     submission = submissions.of(job)
     if not submission.workspace:
         return script.NO_DRIFT
@@ -49,9 +49,9 @@ def ended(job_id: int) -> None:
         return  # SLURM may be about to run it again, from this workspace. A later verb will see.
     if not entry or entry.state == "RUNNING":
         stopped = status.last == "stopped-exit"
-        entry = Entry("TIMEOUT", "") if stopped and entry else None
+        entry = QueueEntry("TIMEOUT", "") if stopped and entry else None
     elif entry.state == "COMPLETING":  # This script still runs, so SLURM is ending the job.
-        entry = Entry("TIMEOUT" if entry.reason == "TimeLimit" else "CANCELLED", "")
+        entry = QueueEntry("TIMEOUT" if entry.reason == "TimeLimit" else "CANCELLED", "")
     tracking.update(job, entry)
     if job.point and submissions.must_brake(job.submission):
         _hold_the_rest(job.submission)

@@ -1,4 +1,4 @@
-"""Submit a launch, or the points of a sweep, to SLURM."""
+"""Submit a launch, or the points of a sweep, to SLURM, or print what would be submitted."""
 
 from __future__ import annotations
 
@@ -10,16 +10,19 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from tpython.backends.protocol import Receipt
-from tpython.backends.slurm import allocation, arrays, client, printed
+from tpython.backends.slurm import allocation, arrays, client, script
 from tpython.backends.slurm.arrays import Batch
 from tpython.base import paths, text
 from tpython.base.errors import TpythonError
 from tpython.command import shell
+from tpython.command.script import finish_lines
 from tpython.jobs import lifecycle, records
 from tpython.jobs.records import Job
 from tpython.jobs.submissions import Submission
+from tpython.launch import probes
 from tpython.launch.draft import Draft
-from tpython.model import Env, JobSpec
+from tpython.launch.printed import finishing, freezing
+from tpython.model import Code, Env, JobSpec
 from tpython.process import log, signals
 
 _SHARED_DISKS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "panfs", "wekafs", "cifs", "fuse")
@@ -39,13 +42,29 @@ class SlurmSubmitter:
         """`submit` cancels whatever it has sent."""
 
     def render(self, spec: JobSpec, here: str) -> str:
-        return printed.render(spec, here)
+        """An srun line for --basic, or an sbatch script."""
+        request, cwd = arrays.allocate(spec.request, spec.context), spec.context.cwd
+        spec = spec._replace(request=request)
+        options = allocation.options(request, request.label) + arrays.dependencies(spec, [])
+        if request.hold:
+            options.append("--hold")
+        if request.basic:
+            plan = script.plan_for(spec, Code(cwd))
+            argv = ("srun", *options, *arrays.free_options(request), *plan.argv)
+            return shell.one_line(plan._replace(argv=argv), here) + "\n"
+        spec = probes.with_metadata(spec, (), request.ngpus or 0)
+        where, before = freezing(spec)
+        folder = arrays.literal(spec.program.experiment or cwd)
+        default = f"{folder}/log.txt" if spec.program.experiment else f"{folder}/slurm-%j.out"
+        options += script.batch_options(request, request.log_file or default)
+        # On every way out, since a requeued script freezes the code anew.
+        before += finish_lines(finishing(request))
+        lines = script.body(request, script.plan_for(spec, where), before, None)
+        return "\n".join(script.header(options, request.sbatch) + lines)
 
     def shell_command(self, spec: JobSpec) -> tuple[list[str], Env]:
-        request, env = (
-            arrays.allocate(spec.request, spec.context),
-            client.for_new_job(spec.context.env),
-        )
+        request = arrays.allocate(spec.request, spec.context)
+        env = client.for_new_job(spec.context.env)
         asked = [
             *allocation.options(request, request.name or "shell"),
             *arrays.free_options(request),

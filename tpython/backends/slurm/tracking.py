@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from tpython.backends.slurm import client
-from tpython.backends.slurm.client import Entry
+from tpython.backends.slurm.client import QueueEntry
 from tpython.base import paths, store, text
 from tpython.base.errors import CANNOT_START, TpythonError
 from tpython.jobs import failures, lifecycle, records
@@ -66,7 +66,7 @@ class TrueState(NamedTuple):
     exit_code: int | None = None
 
 
-def judge(job: Job, entry: Entry | None, status: ScriptReport, blocker: int = 0) -> TrueState:
+def judge(job: Job, entry: QueueEntry | None, status: ScriptReport, blocker: int = 0) -> TrueState:
     """The job's true state. `entry` is None once SLURM has forgotten; `blocker` is a failed job."""
     if entry and entry.state in _WAITING:
         held = re.search("(?i)^JobH[eo]ld|requeued.*held", entry.reason) or entry.state != "PENDING"
@@ -97,7 +97,7 @@ def judge(job: Job, entry: Entry | None, status: ScriptReport, blocker: int = 0)
 
 def refresh(jobs: Sequence[Job]) -> list[Job]:
     """`jobs`, with the unfinished SLURM jobs among them brought up to date by one query."""
-    entries: dict[str, Entry] | None = None
+    entries: dict[str, QueueEntry] | None = None
     try:
         entries = client.queue(os.environ)
     except TpythonError as error:
@@ -117,7 +117,7 @@ def is_on(cluster: str, job: Job) -> bool:
     return not (cluster and job.cluster) or cluster == job.cluster
 
 
-def update(job: Job, entry: Entry | None) -> Job:
+def update(job: Job, entry: QueueEntry | None) -> Job:
     """Bring a record into line with SLURM's entry and with what the job's script has written."""
     status = read_status(job)
     over = not status.last and (not entry or entry.state in _ENDED)

@@ -1,4 +1,4 @@
-"""The list of what was copied into a workspace."""
+"""The list of what was copied into a workspace, and the report of what came back."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from tpython.base import store
+from tpython.base import store, typed_json
 from tpython.model import Workspace
 
 Stamps = dict[str, list[int]]
@@ -19,6 +19,14 @@ class Manifest(NamedTuple):
     workspace: Workspace
     files: Stamps
     named: tuple[str, ...] = ()
+
+
+class Report(NamedTuple):
+    """The outputs that came back from a copy, and whether that was all of them."""
+
+    moved: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    complete: bool = True
 
 
 def stale_path(word: str) -> tuple[str, str] | None:
@@ -42,7 +50,7 @@ def stamps(folder: str, names: Iterable[str]) -> Stamps:
 
 
 def write_manifest(manifest: Manifest) -> None:
-    store.write(f"{manifest.workspace.folder}/manifest.json", store.pack(manifest))
+    store.write(f"{manifest.workspace.folder}/manifest.json", typed_json.encode(manifest))
 
 
 def read_manifest(folder: str) -> Manifest:
@@ -50,5 +58,5 @@ def read_manifest(folder: str) -> Manifest:
     path = f"{folder}/manifest.json"
     data = store.read(path)
     with store.understanding(path):
-        workspace = store.unpack(Workspace, data["workspace"], folder=folder)
+        workspace = typed_json.decode(Workspace, data["workspace"])._replace(folder=folder)
         return Manifest(workspace, dict(data["files"]), tuple(data.get("named", ())))

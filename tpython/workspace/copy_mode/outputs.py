@@ -12,9 +12,14 @@ from tpython.base import paths, text
 from tpython.base.errors import TpythonError
 from tpython.model import Workspace
 from tpython.workspace.choose import folders_of
-from tpython.workspace.closing import Report
 from tpython.workspace.copy_mode import links
-from tpython.workspace.copy_mode.manifest import Manifest, read_manifest, stamp, write_manifest
+from tpython.workspace.copy_mode.manifest import (
+    Manifest,
+    Report,
+    read_manifest,
+    stamp,
+    write_manifest,
+)
 
 
 def written(manifest: Manifest) -> Iterator[str]:
