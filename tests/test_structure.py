@@ -5,6 +5,8 @@ import re
 
 from bed.lab import REPOSITORY
 
+from tpython.cli.step import STEPS
+
 LAYERS = [
     "__main__",
     "cli",
@@ -80,3 +82,8 @@ def test_only_topology_knows_a_vendor():
     assert {package(m) for m in modules_with(r"\bnvml\b|import pynvml|_VISIBLE_DEVICES")} == {
         "topology"
     }
+
+
+def test_each_step_names_a_function():
+    for module, function in STEPS.values():
+        assert f"def {function}(" in SOURCES[f"tpython.{module}"]

@@ -1,3 +1,3 @@
 """Run Python on a shared multi-GPU server. These modules are internal."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

@@ -6,12 +6,11 @@ import os
 import re
 import sys
 import zlib
-from collections.abc import Callable
 from functools import cache
 
 import tpython
 from topology.protocol import DRIVER_LIBRARIES
-from tpython.base import locks, paths, text
+from tpython.base import files, locks, paths, text
 
 # What a job's keeper may import. tpython's own two packages come first.
 _OURS = ("tpython", "topology")
@@ -109,15 +108,26 @@ def _make(copy: str) -> None:
         paths.remove_tree(draft)
 
 
-def remove_unused(is_needed: Callable[[str], bool]) -> None:
-    """Remove the copies of other builds that no process runs from and no record needs."""
+@cache
+def keep_for(folder: str) -> None:
+    """Keep our copy for as long as `folder` exists: a submission's, or a printed script's."""
+    files.attempt(os.symlink, folder, f"{_folder()}/{digest()}/for-{os.path.basename(folder)}")
+
+
+def _is_kept(copy: str) -> bool:
+    links = (name for name in paths.names_in(copy) if name.startswith("for-"))
+    return any(os.path.exists(f"{copy}/{name}") for name in links)
+
+
+def remove_unused() -> None:
+    """Remove the copies of other builds that no process runs from and no run needs."""
     for name in paths.names_in(_folder()):
         found = re.fullmatch(r"([0-9a-f]{8})(\.\w+)?", name)
         if not found or name == digest():
             continue
         lock = _open_lock()
         try:
-            if locks.take(lock, byte=int(found[1], 16)) and not is_needed(name):
+            if locks.take(lock, byte=int(found[1], 16)) and not _is_kept(f"{_folder()}/{name}"):
                 # Under another name, a removal that is cut short does not pass for a whole copy.
                 doomed = f"{_folder()}/{found[1]}.{paths.token()}"
                 os.rename(f"{_folder()}/{name}", doomed)

@@ -73,7 +73,7 @@ def _recover_unclaimed(folder: str) -> int:
 
 def remove_aborted(workspace_folders: Collection[str]) -> None:
     """Remove what a launcher had frozen when it was killed, and copies of tpython nobody needs."""
-    runtime.remove_unused(submissions.need_runtime)
+    runtime.remove_unused()
     for token in paths.names_in(f"{paths.home()}/submissions"):
         folder = paths.submission(token)
         with suppress(FileNotFoundError):
@@ -119,7 +119,7 @@ def prune(older_than: float) -> int:
         for folder in (*(job.folder for job in jobs), submission.folder):
             paths.remove_tree(folder)
         removed += len(jobs)
-    runtime.remove_unused(submissions.need_runtime)
+    runtime.remove_unused()
     return removed
 
 

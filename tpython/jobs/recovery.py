@@ -44,6 +44,25 @@ def settle(job: Job, why: str = "its keeper died, or the machine restarted") -> 
     return records.read(job.id)
 
 
+def end_job_of_dead_keeper(outlet: str, _tag: str) -> None:
+    """What a guard runs. `outlet` is the descriptor through which it holds the job."""
+    import socket
+
+    from tpython.process import guard
+
+    job_id, fds = guard.take_back(socket.socket(fileno=int(outlet)))
+    with suppress(FileNotFoundError, store.UnreadableError):
+        job = records.read(job_id)
+        guard.end_job(fds, job.log, job.request.grace, ranked=bool(job.request.ddp))
+    tree.end_all(0)
+    for fd in fds:
+        os.close(fd)
+    # The keeper may have held a job that it had not started yet. That one is still queued.
+    changes.announce([job_id])
+    if job_id:
+        settle(records.read(job_id), "its keeper was killed")
+
+
 def settle_crashed() -> None:
     """Close the jobs of which nothing is left, since a new job may resume from their outputs."""
     for job_id in records.active_ids()[:_OLDEST]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import time
 from contextlib import suppress
 
-from tpython.base import paths, store
+from tpython.base import environment, paths, store
+from tpython.jobs import records
 from tpython.jobs.records import Job
 
 
@@ -23,7 +25,8 @@ def set_end(job_id: int, end: float) -> None:
     store.write_bytes(f"{paths.job(job_id)}/until", b"%f\n" % end)
 
 
-def hold(job: Job) -> None:
+def hold() -> None:
     """Be the reservation's process."""
+    job = records.read(int(os.environ[environment.JOB_ID]))
     while (left := end_of(job) - time.time()) > 0:
         time.sleep(min(1, left))

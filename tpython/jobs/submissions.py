@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import NamedTuple
 
-from tpython.base import environment, files, locks, paths, runtime, store
+from tpython.base import environment, locks, paths, runtime, store
 from tpython.jobs.records import Job
 from tpython.model import Context, JobSpec, Workspace
 
@@ -83,20 +83,9 @@ def write(submission: Submission, *, durable: bool, held: bool = False) -> None:
     folder = paths.private(submission.folder)
     plain, names = _put_secrets_aside(submission.context, f"{folder}/secrets.json", durable=durable)
     store.write_bytes(f"{folder}/tally", (b"h" if held else b".") * submission.size)
-    keep_runtime(submission.token)
+    runtime.keep_for(folder)
     stored = submission._replace(context=plain, secret_names=names)
     store.write(f"{folder}/submission.json", store.pack(stored), durable=durable)
-
-
-@lru_cache(maxsize=8)
-def keep_runtime(token: str) -> None:
-    """Keep our copy of tpython for as long as the submission, whose saved scripts call it."""
-    files.attempt(files.write, f"{paths.submission(token)}/runtime-{runtime.digest()}")
-
-
-def need_runtime(digest: str) -> bool:
-    tokens = paths.names_in(f"{paths.home()}/submissions")
-    return any(os.path.exists(f"{paths.submission(token)}/runtime-{digest}") for token in tokens)
 
 
 def write_context(token: str, number: int, context: Context, *, durable: bool) -> None:

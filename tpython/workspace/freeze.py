@@ -11,7 +11,6 @@ from tpython.base.errors import TpythonError, from_os
 from tpython.config.settings import project_root
 from tpython.model import Settings, Workspace
 from tpython.workspace import (
-    archive,
     choose,
     closing,
     git,
@@ -191,8 +190,6 @@ def _restore(source: Source, today: Mapping[str, None]) -> Snapshot:
         staged = restore.unpack(source.saved, staging, source.root, source.scripts)
         # An experiment often saves its Python files alone. Today's configs then fill the gaps.
         gaps = [name for name in today if name[0] == "/" or not name.endswith(".py")]
-        if paths.inside(source.saved, archive.folder()):
-            gaps = list(source.configs)
         saved = {os.path.join(source.root, name) for name in staged}
         gaps = [name for name in gaps if os.path.join(source.root, name) not in saved]
         return snapshot.take(source.root, gaps, staged)

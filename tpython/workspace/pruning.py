@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from tpython.base import paths, store
-from tpython.workspace import archive, in_place, kinds, shared_files, snapshot
+from tpython.workspace import in_place, kinds, shared_files, snapshot
 from tpython.workspace.snapshot import Entry
 
 _LONGEST_FREEZE = 3600  # Seconds from a submission to its workspace.
@@ -16,7 +16,7 @@ _ROOM = 0.9  # Pruning reads every manifest, so it makes room for many launches.
 
 
 def prune(cap_mib: int, needed: Callable[[], Collection[str]]) -> int:
-    """Returns how many snapshots and archives went. `needed` gives the paths of those that stay."""
+    """Returns how many snapshots went. `needed` gives the paths of those that stay."""
     if shared_files.is_due_for_pruning():
         _prune_markers()
     if sum(_sizes().values()) <= cap_mib << 20:
@@ -68,16 +68,11 @@ def _sizes() -> dict[str, int]:
     with suppress(FileNotFoundError, store.UnreadableError):
         trimmed = store.read(_trimmed_path(), snapshot.VERSION).get("sizes", {})
     named = ((name, snapshot.size_of(name)) for name in paths.names_in(top))
-    sizes = {f"{top}/{name}": trimmed.get(name, size) for name, size in named if size}
-    for name in paths.names_in(archive.folder()):
-        with suppress(FileNotFoundError):
-            if name.endswith(".tar"):
-                sizes[f"{archive.folder()}/{name}"] = os.stat(f"{archive.folder()}/{name}").st_size
-    return sizes
+    return {f"{top}/{name}": trimmed.get(name, size) for name, size in named if size}
 
 
 class _Kept:
-    """The snapshots and archives that stay whole, and every file that they need."""
+    """The snapshots that stay whole, and every file that they need."""
 
     def __init__(self) -> None:
         self.whole: set[str] = set()
@@ -92,10 +87,10 @@ class _Kept:
         try:
             if path in self.whole:
                 return True
-            base, own = ("", {}) if name.endswith(".tar") else snapshot.read_own(name)[1:]
+            base, own = snapshot.read_own(name)[1:]
             if base and base not in self.unused:
                 self.unused[base] = snapshot.read_own(base)[2]
-            cost = os.path.getsize(path if name.endswith(".tar") else f"{path}/manifest.json")
+            cost = os.path.getsize(f"{path}/manifest.json")
         except FileNotFoundError:
             return True
         unused = self.unused.get(base, {})
@@ -115,11 +110,11 @@ class _Kept:
         return True
 
     def trim(self, path: str) -> int:
-        """Remove what is not needed of a snapshot or an archive. Returns the size that stays."""
+        """Remove what is not needed of a snapshot. Returns the size that stays."""
         name = os.path.basename(path)
         if name not in self.files:
             with suppress(OSError):
-                os.unlink(path if name.endswith(".tar") else f"{path}/manifest.json")
+                os.unlink(f"{path}/manifest.json")
             paths.remove_tree(path)
             return 0
         with suppress(FileNotFoundError, store.UnreadableError):

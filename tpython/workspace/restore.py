@@ -1,4 +1,4 @@
-"""Unpack saved code: an experiment's `code/` or `code.tar`, or a version 1 archive."""
+"""Unpack saved code: an experiment's `code/` or `code.tar`."""
 
 from __future__ import annotations
 
@@ -19,19 +19,14 @@ _WAY_OUT = "Mend or remove it, or add --fresh_code to run today's code."
 
 def unpack(saved: str, staging: str, root: str, scripts: Sequence[str]) -> dict[str, str]:
     """Where each file now lies under `staging`, by its name in a snapshot."""
-    ours = False
     if os.path.isdir(saved):
         for name in _files(saved):
             os.makedirs(os.path.dirname(f"{staging}/{name}"), exist_ok=True)
             shutil.copy2(f"{saved}/{name}", f"{staging}/{name}")
     else:
-        ours = _extract(saved, staging)
-    os.makedirs(f"{staging}/code", exist_ok=True)
-    top, place = (f"{staging}/code", "") if ours else _align(saved, staging, root, scripts)
-    files = {os.path.join(place, name): f"{top}/{name}" for name in _files(top)}
-    if ours:
-        files |= {f"/{name}": f"{staging}/named/{name}" for name in _files(f"{staging}/named")}
-    return files
+        _extract(saved, staging)
+    top, place = _align(saved, staging, root, scripts)
+    return {os.path.join(place, name): f"{top}/{name}" for name in _files(top)}
 
 
 def _files(top: str) -> Iterator[str]:
@@ -44,8 +39,6 @@ def _files(top: str) -> Iterator[str]:
 
 def _align(saved: str, top: str, root: str, scripts: Sequence[str]) -> tuple[str, str]:
     """The saved folder that holds the code, and where under the root it belongs."""
-    if not os.listdir(f"{top}/code"):
-        os.rmdir(f"{top}/code")
     if not scripts:
         return top, ""
     script = os.path.relpath(scripts[0], root)
@@ -67,8 +60,8 @@ class _Member(tarfile.TarInfo):
         return super()._proc_member(archive)  # type: ignore[misc]
 
 
-def _extract(path: str, target: str) -> bool:
-    """Plain files only, so that nothing lands outside `target`. True for an archive of ours."""
+def _extract(path: str, target: str) -> None:
+    """Plain files only, so that nothing lands outside `target`."""
     try:
         with tarfile.open(path, tarinfo=_Member) as archive:
             version = int(archive.pax_headers.get(VERSION_HEADER, 0))
@@ -96,7 +89,6 @@ def _extract(path: str, target: str) -> bool:
                 raise EOFError
     except (tarfile.TarError, EOFError, zlib.error, KeyError, ValueError, RecursionError):
         raise TpythonError(f"{path} is damaged, or is no tar archive.", _WAY_OUT) from None
-    return bool(version)
 
 
 def _write(archive: tarfile.TarFile, member: tarfile.TarInfo, path: str) -> None:

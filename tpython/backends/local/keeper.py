@@ -13,7 +13,7 @@ from topology import driver
 from tpython.backends.local import run_loop
 from tpython.backends.local.run_loop import Ending
 from tpython.backends.local.start import Start, apply_submitter_limits, get_ready, start_line
-from tpython.base import locks, paths, text
+from tpython.base import locks, paths, runtime, text
 from tpython.base.errors import TpythonError, from_os
 from tpython.gpus import cores
 from tpython.gpus.claims import Claim
@@ -84,7 +84,7 @@ class Keeper:
         try:
             self._claim_cpus()
             self._entrust()
-            submissions.keep_runtime(submission.token)
+            runtime.keep_for(submission.folder)
             ending = self._run()
         except signals.Stopped:
             ending = Ending("killed", "stopped by request")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
 from contextlib import suppress
 
 from topology import cpulist, shares, sysfs
@@ -16,11 +15,12 @@ from tpython.command import threads
 from tpython.gpus.machine import read_hardware
 from tpython.jobs import leftovers, lifecycle, notify, records, submissions
 from tpython.model import CpuShare
+from tpython.process import signals
 
 
-def starting(job_id: int) -> int:
+def starting(number: str) -> int:
     """Record the start. Returns 0 if the job must read its configs from its copy."""
-    job = records.read(job_id)
+    job = records.read(job_id := int(number))
     if job.after and tracking.skip_if_blocked(job):
         return script.BLOCKED
     job = tracking.update(job, QueueEntry("RUNNING", ""))
@@ -39,8 +39,9 @@ def starting(job_id: int) -> int:
     return 0 if begun.arguments else script.NO_DRIFT
 
 
-def ended(job_id: int) -> None:
-    job, entry = records.read(job_id), None
+def ended(number: str) -> None:
+    signals.hold_back()  # SLURM may be sending TERM to all that is left of the job.
+    job, entry = records.read(int(number)), None
     with suppress(TpythonError):
         entry = client.queue(os.environ, job.slurm_id).get(job.slurm_id)
     status = tracking.read_status(job)
@@ -70,8 +71,9 @@ def _hold_the_rest(token: str) -> None:
         notify.of_brake(submission)
 
 
-def share(ranks: int, counts: Sequence[str]) -> str:
-    """The words that put this rank on its part of the CPUs that SLURM granted."""
+def print_share(rank_count: str, *counts: str) -> None:
+    """Print the words that put this rank on its part of the CPUs that SLURM granted."""
+    ranks = int(rank_count)
     cores = sysfs.within(read_hardware(False).cores, frozenset(os.sched_getaffinity(0)))
     part = shares.split(cores, ranks)[int(os.environ["LOCAL_RANK"])]
     cpus = sysfs.cpus_of(part)
@@ -80,4 +82,4 @@ def share(ranks: int, counts: Sequence[str]) -> str:
     values = threads.counts(CpuShare(cpus, len(part), most))
     ours = {*counts, *(name for name in values if name not in os.environ)}
     settings = [f"{name}={value}" for name, value in values.items() if name in ours]
-    return " ".join(["env", *settings, "taskset", "-c", cpulist.render(cpus)])
+    print("env", *settings, "taskset", "-c", cpulist.render(cpus))

@@ -1,1 +1,1 @@
-"""Run a job inside a private copy of its project: `--cwd copy`, and version 1 workspaces."""
+"""Run a job inside a private copy of its project: `--cwd copy`."""
