@@ -218,7 +218,7 @@ class Workspace(NamedTuple):
     dirty: bool = False
     restored: str = ""  # Where the code came from, if it is not today's.
     keep: bool = False  # The copy stays when its jobs are over.
-    snapshot: str = ""  # Its name. Version 1 had an archive instead.
+    snapshot: str = ""  # Its name.
     in_place: bool = False
     kept_code: str = ""  # The folder that --remove_temp_dir 0 leaves of a job that ran in place.
 

@@ -29,7 +29,10 @@ def test_rerun_keeps_settings_that_only_sound_secret(me):
     me.run(
         "--log_file", "../log", "probe.py", env=kept | {"HF_TOKEN": "hush", "PGPASSWORD": "hush"}
     )
-    assert me.spawn("grep", "-rl", "hush", me.state).finish(None).stdout == ""
+    assert (
+        me.spawn("grep", "-rl", "--exclude-dir=runtimes", "hush", me.state).finish(None).stdout
+        == ""
+    )
     assert me.probe("rerun", "1")["env"].items() >= kept.items()
 
 

@@ -50,8 +50,8 @@ def sync_folder(folder: str) -> None:
         os.close(fd)
 
 
-def write(path: str, data: Json, *, durable: bool = False, version: int = VERSION) -> None:
-    write_bytes(path, json.dumps({"version": version, **data}).encode() + b"\n", durable=durable)
+def write(path: str, data: Json, *, durable: bool = False) -> None:
+    write_bytes(path, json.dumps({"version": VERSION, **data}).encode() + b"\n", durable=durable)
 
 
 def overwrite(path: str, data: Json) -> None:
@@ -65,17 +65,13 @@ def overwrite(path: str, data: Json) -> None:
         file.write(content.ljust(size))
 
 
-def read(path: str, newest: int = VERSION) -> Json:
-    """Read a file of any version up to `newest`. Raises FileNotFoundError or UnreadableError."""
-    with open(path, "rb", buffering=0) as file:
-        return parse(file.readall(), path, newest)
-
-
-def parse(content: bytes, path: str, newest: int) -> Json:
+def read(path: str) -> Json:
+    """Raises FileNotFoundError or UnreadableError."""
+    content = files.read(path)
     try:
         data = json.loads(content)
         version = data.pop("version")
-        newer = version > newest
+        newer = version > VERSION
     except (ValueError, KeyError, TypeError, AttributeError):
         raise damaged(path) from None
     if newer:
@@ -109,9 +105,9 @@ def understanding(path: str) -> Iterator[None]:
         raise damaged(path) from None
 
 
-def load(kind: type[_Value], path: str, newest: int = VERSION) -> _Value:
+def load(kind: type[_Value], path: str) -> _Value:
     """Read a file that holds one value. Raises FileNotFoundError or UnreadableError."""
-    data = read(path, newest)
+    data = read(path)
     with understanding(path):
         return typed_json.decode(kind, data)
 

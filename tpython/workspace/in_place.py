@@ -44,7 +44,7 @@ def make(
     )
     index.write(workspace.folder, listing)
     path = f"{workspace.folder}/workspace.json"
-    store.write(path, typed_json.encode(workspace), version=snapshot.VERSION)
+    store.write(path, typed_json.encode(workspace))
 
 
 def _was_searched(path: str, choices: Mapping[str, Choice]) -> bool:
@@ -54,7 +54,7 @@ def _was_searched(path: str, choices: Mapping[str, Choice]) -> bool:
 def read(folder: str) -> Workspace | None:
     """The workspace in this folder, if it is one of this kind. Raises UnreadableError."""
     try:
-        return store.load(Workspace, f"{folder}/workspace.json", snapshot.VERSION)
+        return store.load(Workspace, f"{folder}/workspace.json")
     except (FileNotFoundError, NotADirectoryError):
         return None
 

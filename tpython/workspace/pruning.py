@@ -37,7 +37,7 @@ def prune(cap_mib: int, needed: Callable[[], Collection[str]]) -> int:
         doomed = sizes.keys() - kept.whole
         left = {os.path.basename(path): kept.trim(path) for path in doomed}
         trimmed = {name: size for name, size in left.items() if size}
-        store.write(_trimmed_path(), {"sizes": trimmed}, version=snapshot.VERSION)
+        store.write(_trimmed_path(), {"sizes": trimmed})
         for name in os.listdir(snapshot.folder()):
             if name.endswith(".scratch"):
                 paths.remove_tree(f"{snapshot.folder()}/{name}")
@@ -66,7 +66,7 @@ def _trimmed_path() -> str:
 def _sizes() -> dict[str, int]:
     top, trimmed = snapshot.folder(), {}
     with suppress(FileNotFoundError, store.UnreadableError):
-        trimmed = store.read(_trimmed_path(), snapshot.VERSION).get("sizes", {})
+        trimmed = store.read(_trimmed_path()).get("sizes", {})
     named = ((name, snapshot.size_of(name)) for name in paths.names_in(top))
     return {f"{top}/{name}": trimmed.get(name, size) for name, size in named if size}
 

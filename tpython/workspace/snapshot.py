@@ -19,7 +19,6 @@ from tpython.base import locks, paths, store
 from tpython.workspace import copying
 from tpython.workspace.choose import folders_of
 
-VERSION = 2
 _BLOCK = 4096
 _FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE, from which the kernel takes a file's times.
 _TICK, _SECOND = 20_000_000, 1_000_000_000
@@ -143,7 +142,7 @@ def read(name: str) -> Snapshot:
 def read_own(name: str) -> tuple[str, str, dict[str, Entry | None]]:
     """One manifest's root, base and entries. None stands for a file that only the base has."""
     path = f"{folder()}/{name}/manifest.json"
-    data = store.read(path, newest=VERSION)
+    data = store.read(path)
     with store.understanding(path):
         entries = {file: entry and Entry(*entry) for file, entry in data["files"].items()}
         return data["root"], data.get("base", ""), entries
@@ -277,5 +276,5 @@ def _write_manifest(made: Snapshot, latest: Snapshot) -> Snapshot:
     if latest.name and len(differing) <= len(made.files) // 8:
         made = made._replace(base=latest.base or latest.name, differing=frozenset(differing))
         data |= {"base": made.base, "files": {name: made.files.get(name) for name in differing}}
-    store.write(f"{made.folder}/manifest.json", data, version=VERSION)
+    store.write(f"{made.folder}/manifest.json", data)
     return made
