@@ -26,7 +26,7 @@ def test_the_script_waits_for_no_heavy_import(me, lab, gpus):
     assert imported.isdisjoint({"rich", "psutil", "apprise", "tarfile", "dataclasses"})
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["sdist", "git"])
 def test_installed_elsewhere_it_runs_the_main_job_in_another_environments_python(me, source):
     needs.torch()
     checkout = me.project / "checkout"
@@ -39,13 +39,17 @@ def test_installed_elsewhere_it_runs_the_main_job_in_another_environments_python
     pip, venv = [BIN / "python", "-m", "pip", "-q"], me.home / "own"
     offline = ["--no-index", "--no-deps", "--no-build-isolation"]
     me.commit("checkout")
+    if source == "sdist":
+        me.spawn(
+            BIN / "python", "-m", "hatchling", "build", "-t", "sdist", "-d", me.home, cwd=checkout
+        ).finish()
     me.spawn(
         *pip,
         "wheel",
         *offline,
         "-w",
         me.home,
-        checkout if source == "wheel" else f"git+file://{checkout}",
+        next(me.home.glob("*.tar.gz")) if source == "sdist" else f"git+file://{checkout}",
     ).finish()
     shutil.rmtree(checkout)
     me.spawn(BIN / "python", "-m", "venv", "--without-pip", venv).finish()

@@ -8,6 +8,8 @@ the migration may be killed at any point and is then run again.
 from __future__ import annotations
 
 import copy
+import glob
+import marshal
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -19,7 +21,7 @@ from tpython.base.errors import TpythonError
 from tpython.base.store import Json
 from tpython.jobs import changes, failures, lifecycle, records, submissions
 from tpython.jobs.records import Job
-from tpython.workspace import snapshot
+from tpython.workspace import configs, index, kinds, shared_files, snapshot
 
 
 def run() -> None:
@@ -127,6 +129,41 @@ def _snapshot_of(archive: str, root: str) -> str:
     return made.name
 
 
+def _index_for_library(submission: Json) -> None:
+    """Version 2's workspaces had an index for a hook in the job's Python."""
+    for path in glob.glob(f"{glob.escape(paths.workspaces())}/{submission['token']}*/index"):
+        if os.path.exists(f"{os.path.dirname(path)}/{index.NAME}"):
+            continue
+        try:
+            old = marshal.loads(files.read(path))
+        except (EOFError, ValueError):
+            continue  # The job will stop, and name its damaged workspace.
+        frozen = {
+            name: index.Frozen(snapshot.Entry._make([*entry[:5], ""]), entry[5], old["taken"])
+            for name, entry in old["files"].items()
+        }
+        named: set[str] = set()
+        for job_id in _ids(submission):
+            with suppress(FileNotFoundError, store.UnreadableError):
+                args = store.read(f"{paths.job(job_id)}/job.json")["request"].get("args", ())
+                named.update(
+                    p for _, p in configs.named(args, submission["context"]["cwd"]).values()
+                )
+        shared_files.follow([name for name in frozen if kinds.suffix(name) not in kinds.CODE])
+        known = (old["searched"], old["left_out"], named, old["after"], old["parent"])
+        index.write(os.path.dirname(path), index.Listing(old["root"], old["taken"], frozen, *known))
+
+
+def _mark_writers() -> None:
+    """Version 2 kept a record under `writes/` for each file that jobs had written."""
+    for name in paths.names_in(folder := f"{paths.home()}/writes"):
+        with suppress(EOFError, ValueError, KeyError, TypeError):
+            record = marshal.loads(files.read(f"{folder}/{name}"))
+            for job, moment in record["jobs"].items():
+                shared_files.mark(record["path"], job, moment)
+    paths.remove_tree(folder)
+
+
 def _add_cause(job: Json, _submission: Json) -> None:
     """Version 1 recorded no cause of a failure."""
     if job.get("state") == "failed" and job.get("exit_code") and not job.get("reason"):
@@ -187,6 +224,10 @@ def _remove_half_removed_workspaces() -> None:
 
 
 # Each changes the JSON of a submission, of a job, or else any file. They run in this order.
-_SUBMISSION_STEPS: list[Callable[[Json], None]] = [_archive_to_snapshot]
+_SUBMISSION_STEPS: list[Callable[[Json], None]] = [_archive_to_snapshot, _index_for_library]
 _JOB_STEPS: list[Callable[[Json, Json], None]] = [_add_cause, _add_values, _tally_held_job]
-_STORE_STEPS: list[Callable[[], None]] = [_remove_archives, _remove_half_removed_workspaces]
+_STORE_STEPS: list[Callable[[], None]] = [
+    _mark_writers,
+    _remove_archives,
+    _remove_half_removed_workspaces,
+]

@@ -22,6 +22,18 @@ DATA_LOOP = """
         os.stat(name)
     print(time.perf_counter() - start)
 """
+WRITING_LOOP = """
+    import os, shutil, time
+    names = [f"out/{folder}/{number}.txt" for folder in range(1000) for number in range(100)]
+    for folder in range(1000):
+        os.makedirs(f"out/{folder}")
+    start = time.perf_counter()
+    for name in names:
+        with open(name, "wb") as file:
+            file.write(b"result")
+    print(time.perf_counter() - start)
+    shutil.rmtree("out")
+"""
 
 
 def real_project(user: User) -> Iterator[Result]:
@@ -58,16 +70,27 @@ def one_edit(user: User) -> Iterator[Result]:
     yield Result(work, ours / theirs, against(ours, theirs), 1)
 
 
-def data_files(user: User) -> Iterator[Result]:
+def _loop(user: User, code: str) -> list[float]:
+    """The time that a script's own loop takes, under tpython and under python."""
     where = project(user, "beside", 300, data=True)
-    user.write(f"{where}/loop.py", DATA_LOOP)
+    user.write(f"{where}/loop.py", code)
 
     def inside(program: str):
         return lambda: float(user.spawn(program, "loop.py", cwd=where).finish().stdout)
 
-    ours, theirs = medians(9, inside("tpython"), inside("python"))
+    return medians(9, inside("tpython"), inside("python"))
+
+
+def data_files(user: User) -> Iterator[Result]:
+    ours, theirs = _loop(user, DATA_LOOP)
     work = "A loop in the job that opens and stats 100,000 data files, over `python`"
-    yield Result(work, ours / theirs, against(ours, theirs), 1.25)
+    yield Result(work, ours / theirs, against(ours, theirs), 1.05)
+
+
+def small_writes(user: User) -> Iterator[Result]:
+    ours, theirs = _loop(user, WRITING_LOOP)
+    work = "A loop in the job that writes 100,000 small files, over `python`"
+    yield Result(work, ours / theirs, against(ours, theirs), 1.3)
 
 
 def storage(user: User) -> Iterator[Result]:
@@ -85,4 +108,4 @@ def storage(user: User) -> Iterator[Result]:
     yield Result(work, stored / size, f"{stored / 1024:.1f} MiB against {size / 1024:.1f} MiB", 2)
 
 
-ALL = (real_project, one_edit, data_files, storage)
+ALL = (real_project, one_edit, data_files, small_writes, storage)

@@ -61,6 +61,24 @@ def test_the_example_trains_on_cuda(me, launcher):
     assert "finished at step 60" in output
 
 
+def test_cudnn_loads_under_the_library_and_the_fence_holds(me):
+    me.write(
+        "conv.py",
+        """
+        import os
+        os.environ["CUDA_VISIBLE_DEVICES"] = "13,14"
+        import torch
+        images = torch.ones(2, 3, 16, 16, device="cuda")
+        torch.nn.Conv2d(3, 4, 3).cuda()(images).sum().backward()
+        maps = open("/proc/self/maps").read()
+        print("libcudnn" in maps, "libtpython" in maps, torch._C._cuda_getDeviceCount())
+        """,
+    )
+    job = me.start("conv.py").finish(patience=240)
+    assert job.stdout == "True True 1\n"
+    assert "CUDA_VISIBLE_DEVICES was set to 13,14" in job.stderr
+
+
 def test_the_probe_finds_no_fault(me):
     report = me.start("doctor", "--probe").finish(None, patience=240).stdout
     print(report)

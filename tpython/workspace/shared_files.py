@@ -49,6 +49,12 @@ def follow(frozen: Collection[str]) -> None:
             _renew_if_open(_folder(f"writers/{key}/{job}"), keys[key])
 
 
+def mark(path: str, job: str, moment: int) -> None:
+    """Leave the marker of a write that the library has not seen. `moment` is in nanoseconds."""
+    files.write(marker := f"{paths.private(_folder(f'writers/{_key(path)}'))}/{job}")
+    os.utime(marker, ns=(moment, moment))
+
+
 def _renew_if_open(marker: str, path: str) -> None:
     """A job that still has the file open may yet write it."""
     with suppress(OSError, ValueError):
