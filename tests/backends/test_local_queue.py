@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from bed import machines
-from bed.lab import AWKWARD, BIN, PACKAGES, REPOSITORY, probes, until
+from bed.lab import AWKWARD, BIN, PACKAGES, probes, until
 
 # Takes memory late, and notes who else is on the GPU then.
 USER = """
@@ -248,7 +248,7 @@ def inbox():
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"json://user:hush-hush@127.0.0.1:{server.server_port}", received
+        yield f"json://user:s3cr3t-s3cr3t@127.0.0.1:{server.server_port}", received
         over.set()
         server.shutdown()
 
@@ -279,7 +279,7 @@ def test_notifications_tell_of_the_real_end_and_keep_their_secret(me, inbox):
         "tpython: sweep two submitted",
     ]
     shown = output.stdout + output.stderr + me.run("show", "1", "--json").stdout
-    assert "hush" not in shown + me.spawn("grep", "-rl", "hush", me.state).finish(None).stdout
+    assert "s3cr3t" not in shown + me.spawn("grep", "-rl", "s3cr3t", me.state).finish(None).stdout
 
 
 def test_one_string_may_hold_two_urls_and_a_failure_is_logged(me, inbox):
@@ -305,8 +305,8 @@ def test_a_sweeps_url_is_not_stored_however_it_is_written(me, inbox, form):
     me.write("s.toml", start + form.replace("URL", url))
     me.run("sweep", "s.toml", "--archive", code=1)
     (archive,) = me.project.glob("s-*.tar.gz")
-    assert b"hush" not in gzip.decompress(archive.read_bytes())
-    assert me.spawn("grep", "-rl", "hush", me.state).finish(1).stdout == ""
+    assert b"s3cr3t" not in gzip.decompress(archive.read_bytes())
+    assert me.spawn("grep", "-rl", "s3cr3t", me.state).finish(1).stdout == ""
     assert "1 already succeeded" in me.run("sweep", "--resume", "s", "--wait", code=1).stderr
 
 
@@ -315,7 +315,7 @@ def test_running_and_queued_jobs_outlast_an_upgrade(me, inbox):
     (installed,) = me.home.glob("venv/lib/*/site-packages")
     (installed / "libraries.pth").write_text(f"{PACKAGES}\n")
     for package in ("tpython", "topology"):
-        shutil.copytree(REPOSITORY / package, installed / package)
+        shutil.copytree(PACKAGES / package, installed / package)
     me.write("exp/code/resume.py", "print('saved code')")
     meta = '__WRITE_META_SEP____START_META__{"exp_name": "exp"}__END_META__'
     me.write("resume.py", f"'--write_metas'; print({meta!r})")

@@ -27,12 +27,12 @@ def test_these_are_secret(setting):
 def test_rerun_keeps_settings_that_only_sound_secret(me):
     kept = {"MAX_TOKENS": "512", "NUM_KEYPOINTS": "17", "KEYFRAME_DIR": "/a", "PAD_TOKEN_ID": "0"}
     me.run(
-        "--log_file", "../log", "probe.py", env=kept | {"HF_TOKEN": "hush", "PGPASSWORD": "hush"}
+        "--log_file",
+        "../log",
+        "probe.py",
+        env=kept | {"HF_TOKEN": "s3cr3t", "PGPASSWORD": "s3cr3t"},
     )
-    assert (
-        me.spawn("grep", "-rl", "--exclude-dir=runtimes", "hush", me.state).finish(None).stdout
-        == ""
-    )
+    assert me.spawn("grep", "-rl", "s3cr3t", me.state).finish(None).stdout == ""
     assert me.probe("rerun", "1")["env"].items() >= kept.items()
 
 

@@ -189,3 +189,16 @@ def test_without_a_copy_the_job_runs_from_the_package_and_says_so(me, options):
         assert [path.name for path in folder.iterdir()] == ["lock"]
     finally:
         subprocess.check_call(["umount", "--lazy", folder])
+
+
+def test_an_edit_to_a_checkout_of_tpython_gives_another_copy(me):
+    for name in ("tpython", "topology"):
+        shutil.copytree(PACKAGES / name, me.home / "checkout" / name)
+    counts = []
+    for edit in ("", "", "# An edit.\n"):
+        if edit:
+            with (me.home / "checkout/tpython/command/rank.sh").open("a") as file:
+                file.write(edit)
+        me.spawn(BIN / "python", "../checkout/tpython/__main__.py", "exec", "true").finish()
+        counts.append(len(list(me.state.glob("runtimes/*/tpython"))))
+    assert counts == [1, 1, 2]
