@@ -16,9 +16,15 @@ static size_t count_of(char *const *words) {
     return count;
 }
 
+/* With --cleanenv, a container gets only the variables that have its program's prefix. */
+static const char *container_prefix(const char *name) {
+    if (!strcmp(name, "apptainer")) return "APPTAINERENV_";
+    return strcmp(name, "singularity") ? NULL : "SINGULARITYENV_";
+}
+
 /* Whether this starts a container in which the library's file is missing. */
 static bool hides_library(const char *name, char *const *argv) {
-    if (!is_among(name, "apptainer singularity")) return false;
+    if (!container_prefix(name)) return false;
     const char *home = value_in(environ, "HOME");
     for (; argv && *argv; argv++)
         if (is_among(*argv, "-c -C -H --contain --containall --compat --home --no-home --no-mount"))
@@ -76,8 +82,31 @@ static char *write_preload(char *out, const char *theirs, bool with_ours) {
     return out;
 }
 
-/* Fill `out` with the child's environment. New strings are written to `text`. */
-static void write_environment(char *const *env, enum stay stay, char **out, char *text) {
+/* Put a setting into the environment from `first` to `end`, in place of one for the same variable.
+ * Returns the new end. */
+static char **put(char **first, char **end, char *setting) {
+    size_t size = strcspn(setting, "=") + 1;
+    while (first < end && strncmp(*first, setting, size)) first++;
+    *first = setting;
+    return first == end ? end + 1 : end;
+}
+
+/* Write a setting that keeps the variable `prefix` `name` within the fence. If `env` lacks that
+ * variable, it gets the value of `name`. */
+static char *write_fenced(char *out, const char *prefix, const char *name, char *const *env) {
+    char *value = stpcpy(stpcpy(out, prefix), name);
+    const char *asked = value_in(env, out);
+    *value++ = '=';
+    const char *given = within_fence(name, asked ? asked : value_in(env, name), value);
+    if (given != value) strcpy(value, given);
+    return out;
+}
+
+/* Fill `out` with the child's environment. New strings are written to `text`. A container's
+ * program has a `prefix`. */
+static void write_environment(char *const *env, enum stay stay, const char *prefix, char **out,
+                              char *text) {
+    char **first = out;
     for (char *const *setting = env; setting && *setting; setting++)
         if (!is_dropped(*setting, stay)) *out++ = *setting;
     for (enum variable variable = 0; variable < VARIABLES; variable++)
@@ -89,16 +118,21 @@ static void write_environment(char *const *env, enum stay stay, char **out, char
         *out++ = text;
     char name[NAME_SIZE];
     for (const char *at = NULL; stay != NOT_AT_ALL && (at = next_fenced_name(at, name));) {
-        *out++ = text += strlen(text) + 1;
-        char *value = stpcpy(stpcpy(text, name), "=");
-        const char *given = within_fence(name, value_in(env, name), value);
-        if (given != value) strcpy(value, given);
+        *out++ = text = write_fenced(text + strlen(text) + 1, "", name, env);
+        if (!prefix) continue;
+        text = write_fenced(text + strlen(text) + 1, prefix, name, env);
+        out = put(first, out, text);
+    }
+    if (prefix && passes_on(ORDER, stay) && *job.values[ORDER]) {
+        text += strlen(text) + 1;
+        strcpy(stpcpy(text, prefix), kept_variables[ORDER]);
+        out = put(first, out, text);
     }
     *out = NULL;
 }
 
 /* The bytes that write_environment needs for its new strings. */
-static size_t text_size(char *const *env) {
+static size_t text_size(char *const *env, const char *prefix) {
     const char *theirs = value_in(env, "LD_PRELOAD");
     size_t size = NAME_SIZE + strlen(theirs ? theirs : "") + strlen(job.library);
     char name[NAME_SIZE];
@@ -106,6 +140,11 @@ static size_t text_size(char *const *env) {
         const char *asked = value_in(env, name);
         size += NAME_SIZE + 4 + strlen(job.values[GPUS]) + strlen(asked ? asked : "");
     }
+    if (!prefix) return size;
+    /* Each string may come again with the prefix, and with a value that the user gave for that. */
+    size = 2 * (size + NAME_SIZE) + strlen(kept_variables[ORDER]);
+    for (; env && *env; env++)
+        if (starts_with(*env, prefix)) size += strlen(*env);
     return size;
 }
 
@@ -185,14 +224,15 @@ static int start(struct starter how, const char *path, char *const *argv, char *
     }
     enum program kind = kind_of(runs_copy ? copy : program, true);
     enum stay stay = stay_of(program, argv, kind);
+    const char *prefix = container_prefix(name_of(program));
 
     char *small_block[384];
     size_t env_words = count_of(env) + VARIABLES + strlen(job.values[FENCE]) + 2;
     size_t words = env_words + (runs_copy ? count_of(argv) + 4 : 0);
-    size_t size = words * sizeof(char *) + text_size(env);
+    size_t size = words * sizeof(char *) + text_size(env, prefix);
     char **new_env = size <= sizeof small_block ? small_block : large_block(size);
     if (!new_env) return call(how, path, argv, env);
-    write_environment(env, stay, new_env, (char *)(new_env + words));
+    write_environment(env, stay, prefix, new_env, (char *)(new_env + words));
     if (runs_copy && starts_with(line, "\177ELF")) {
         path = copy;
     } else if (runs_copy) {
