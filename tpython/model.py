@@ -38,6 +38,13 @@ class Request(NamedTuple):
     launcher: str = "torchrun"
     cpu_range: str = "parse_gpus"
 
+    # What a launcher's own line has said.
+    torchrun: tuple[str, ...] = ()  # The flags that reach torchrun as they are.
+    ranks_from: str = ""  # Until `ddp` is known: the job's `gpus`, or torchrun's `default`.
+    local_rank: bool | None = None  # Whether to pass --local_rank. None: if the script needs it.
+    launched_by: str = ""  # The torchrun or Python that was named, whose environment is meant.
+    own_ranks: int = 0  # How many ranks a launcher starts that runs as it was typed.
+
     new_dir: bool = True
     remove_temp_dir: bool = True
     cwd: str = "project"
@@ -103,6 +110,11 @@ class Request(NamedTuple):
         return self.gpus if self.strip_gpus is None else self.strip_gpus
 
     @property
+    def ranks(self) -> int:
+        """How many processes want a GPU on each node. Unless it says more, a job gets that many."""
+        return self.ddp or self.own_ranks or 1
+
+    @property
     def is_python(self) -> bool:
         return self.kind in ("script", "module", "prompt")
 
@@ -139,6 +151,7 @@ class Program(NamedTuple):
     early_torchrun: bool = False  # Before 2.4, whose defaults differ.
     forwards_gpus: bool = False
     adds_wandb: bool = False
+    local_rank_flag: str = ""  # The flag that tells each rank its number, if the script gets one.
     static_rendezvous: bool = False  # The usual one crashes in this Python and torch.
     # Whether it is yet to be asked for its metadata, and what it answered.
     probes: bool = False

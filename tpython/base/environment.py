@@ -13,8 +13,10 @@ JOB_ID = "TPYTHON_JOB_ID"
 RUN_TAG = "TPYTHON_RUN"
 # The names of the variables that tpython set for the job and the user did not.
 SET_FOR_JOB = "TPYTHON_SET"
-# For a job without GPUs: what the variables that hide them were before, as JSON.
-HIDDEN_FOR_JOB = "TPYTHON_HIDDEN"
+# What the job's caller could use: the variables that choose GPUs, as JSON, and its CPUs.
+CALLERS_GPUS, CALLERS_CPUS = "TPYTHON_HIDDEN", "TPYTHON_CALLERS_CPUS"
+# What tpython set those variables to. It is empty for a job without GPUs.
+GIVEN_GPUS = "TPYTHON_GIVEN"
 HOOK_FOLDER = "tpython-hook"
 _INNOCENT_WORDS = "TOKENI[SZ]|KEY_?(POINT|FRAME|WORD|BOARD|MAP)|(MON|DON|TUR|HOC|HOT)KEY"
 
@@ -47,15 +49,24 @@ def of_caller() -> dict[str, str]:
     env = dict(os.environ)
     for name in env.pop(SET_FOR_JOB, "").split():
         env.pop(name, None)
-    with suppress(ValueError, AttributeError):
-        for name, before in json.loads(env.pop(HIDDEN_FOR_JOB, "{}")).items():
-            if env.get(name) == "":
-                del env[name]
-                env |= {} if before is None else {name: before}
+    if not env.get(GIVEN_GPUS):
+        env = outside_job(env)
     if HOOK_FOLDER in env.get("PYTHONPATH", ""):
         entries = env.pop("PYTHONPATH").split(":")
         if kept := [entry for entry in entries if os.path.basename(entry) != HOOK_FOLDER]:
             env["PYTHONPATH"] = ":".join(kept)
+    return env
+
+
+def outside_job(inside: Mapping[str, str]) -> dict[str, str]:
+    """A job's environment, with its caller's choice of GPUs again, unless it has made its own."""
+    env = dict(inside)
+    given = env.pop(GIVEN_GPUS, "")
+    with suppress(ValueError, AttributeError):
+        for name, before in json.loads(env.pop(CALLERS_GPUS, "{}")).items():
+            if env.get(name) == given:
+                del env[name]
+                env |= {} if before is None else {name: before}
     return env
 
 

@@ -20,7 +20,7 @@ def rewrite(
 
     if request.gpus_at is not None:
         typed = ["--gpus", *(request.gpus or ())]
-        given = ["--gpus", *_renumber(typed[1:], gpu_count)]
+        given = ["--gpus", *renumber(typed[1:], gpu_count)]
         if not (program.forwards_gpus and gpu_count):
             changes.append(f"left out {' '.join(typed)}")
         else:
@@ -28,7 +28,7 @@ def rewrite(
             if given != typed:
                 changes.append(f"{' '.join(typed)} -> {' '.join(given)}")
     elif program.forwards_gpus and gpu_count and not has_flag(args, "--gpus"):
-        changes.append(_add(args, ["--gpus", *_renumber([], gpu_count)]))
+        changes.append(_add(args, ["--gpus", *renumber([], gpu_count)]))
 
     if program.adds_wandb and not has_flag(args, "--wandb"):
         changes.append(_add(args, ["--wandb", "online"]))
@@ -40,7 +40,7 @@ def rewrite(
     return args, changes
 
 
-def _renumber(typed: Sequence[str], count: int) -> list[str]:
+def renumber(typed: Sequence[str], count: int) -> list[str]:
     """0 to count-1, in the style of what was typed."""
     numbers = [str(number) for number in range(count)]
     if len(typed) != 1:

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 from topology import cpulist
 from tpython.base import paths, runtime
-from tpython.command import arguments, ranks, threads
+from tpython.command import arguments, ranks, threads, torchrun
 from tpython.model import Code, JobSpec, Placement, Plan, Program, Request
 
 
 def build(spec: JobSpec, placement: Placement, code: Code, port: int) -> Plan:
     request, program, caller = spec.request, spec.program, spec.context.env
     args, changes = arguments.rewrite(request, program, placement.gpu_count, code.configs)
-    argv = plain_command(request, program, code.script, args)
+    if program.local_rank_flag:
+        args.insert(0, f"{program.local_rank_flag}={ranks.LOCAL_RANK}")
+        changes.append(f"added {program.local_rank_flag}=RANK")
+    python = caller.get("PYTHON_EXEC") if request.ddp else None  # As under torchrun.
+    argv = plain_command(
+        request, program._replace(python=python or program.python), code.script, args
+    )
     env = dict(placement.devices)
     defaults: dict[str, str] = {}
     notes = []
@@ -27,7 +33,8 @@ def build(spec: JobSpec, placement: Placement, code: Code, port: int) -> Plan:
             *_pins(spec, placement),
             *argv,
         ]
-        argv = ranks.launch(request, program, rank, port)
+        argv = ranks.launch(request, program, rank, port, caller)
+        env |= torchrun.neutralised(caller) if request.launcher == "torchrun" else {}
         defaults |= ranks.torchrun_defaults(request, program)
     if placement.share and placement.pinned:
         argv = ["taskset", "-c", cpulist.render(placement.share.cpus), *argv]
@@ -41,8 +48,9 @@ def build(spec: JobSpec, placement: Placement, code: Code, port: int) -> Plan:
             f"unset {' and '.join(names)} for the job, so that it stays on all of its cores. "
             "--cpu_range none keeps your binding."
         )
-    if code.preload and code.preload.frozen and argv[0] == request.target and "=" not in argv[0]:
-        argv = ["env", *argv]  # Only a process that has the library can start a frozen program.
+    if code.preload and argv[0] == request.target and "=" not in argv[0]:
+        # Only a process that has the library can start a frozen program, or fence a container.
+        argv = ["env", *argv]
     if not request.basic:
         defaults["PYTHONUNBUFFERED"] = "1"  # Into a pipe, Python would hold prints back.
     if code.commit:

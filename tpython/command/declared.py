@@ -25,17 +25,32 @@ def scan(files: Iterable[str]) -> Declared:
     """The first of `files` that says how a flag is declared decides."""
     found: dict[str, str] = {}
     for path in files:
-        try:
-            with open(path, "rb") as file:
-                source = file.read(_LARGEST_SOURCE)
-        except OSError:
-            continue
+        source = _source(path)
         unsettled = {name for name in Declared._fields if found.get(name, "somehow") == "somehow"}
         if quoted := unsettled.intersection(map(bytes.decode, re.findall(_QUOTED, source))):
             found |= _read(source, quoted)
             if len(found) == len(Declared._fields) and "somehow" not in found.values():
                 break
     return Declared(**found)
+
+
+def local_rank_flags(path: str) -> tuple[list[str], bool]:
+    """The spellings of --local_rank that a script declares, and whether it reads LOCAL_RANK."""
+    source = _source(path)
+    names = set(map(bytes.decode, re.findall(rb"""["']--(local[-_]rank)["']""", source)))
+    kinds = _read(source, names) if names else {}
+    spellings = sorted(f"--{name}" for name, kind in kinds.items() if kind in ("integer", "value"))
+    # To set the variable from the flag is no reading of it.
+    reads = re.search(rb"""(?m)^[^#\n]*["']LOCAL_RANK["'](?!\]\s*=[^=]|\s+not\s)""", source)
+    return spellings, bool(reads)
+
+
+def _source(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read(_LARGEST_SOURCE)
+    except OSError:
+        return b""
 
 
 def _read(source: bytes, names: set[str]) -> dict[str, str]:
@@ -82,7 +97,7 @@ def _kind(keywords: dict[str, str]) -> str:
         return "switch"
     if keywords.get("nargs", "None").strip("'\"") not in ("None", "?"):
         return "list"
-    kind = keywords.get("type")
-    if kind in ("int", "click.INT") or (not kind and keywords.get("default", "").isdigit()):
+    kind = keywords.get("type") or ("int" if keywords.get("default", "").isdigit() else "")
+    if re.fullmatch(r"(\w+[._])*(int|INT|IntRange\b.*)", kind):  # As in click.INT or positive_int.
         return "integer"
     return "value"

@@ -4,17 +4,27 @@
 #   CPUS[:NAME=VALUE...]/CPUS... COMMAND...       an entry for each local rank
 #   ask:RANKS[:NAME...] PYTHON MAIN COMMAND...    ask tpython for a part of what SLURM granted
 #   - COMMAND...                                  no pinning
+# Under --virtual-local-rank, LOCAL_RANK is 0 in every rank. So a rank's place comes from RANK.
 pins=$1
 shift
+case $* in *=@tpython-local-rank@*)
+  for word; do
+    shift
+    case $word in --local?rank=@tpython-local-rank@) word=${word%%=*}=$LOCAL_RANK ;; esac
+    set -- "$@" "$word"
+  done
+  ;;
+esac
 case $pins in
 -) ;;
 ask:*)
-  words=$(python=$1 main=$2; IFS=:; "$python" "$main" _step share ${pins#ask:} 2>/dev/null)
+  words=$(python=$1 main=$2; IFS=:; set -- ${pins#ask:}
+    LOCAL_RANK=$((RANK % $1)) "$python" "$main" _step share "$@" 2>/dev/null)
   shift 2
   set -- $words "$@"
   ;;
 *)
-  words=$(IFS=/; set -- $pins; shift "$LOCAL_RANK"; IFS=:; set -- $1; cpus=$1; shift
+  words=$(IFS=/; set -- $pins; shift $((RANK % $#)); IFS=:; set -- $1; cpus=$1; shift
     echo ${1:+env} "$@" taskset -c "$cpus")
   set -- $words "$@"
   ;;

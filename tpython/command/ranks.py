@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import re
 import signal
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tpython.base import paths, runtime
+from tpython.command import torchrun
+from tpython.command.arguments import has_flag
 from tpython.model import Program, Request
 
 # A file to which each failing rank adds its exit code, since torchrun turns them all into 1.
 RANK_EXITS = "TPYTHON_RANK_EXITS"
+# In an argument, rank.sh replaces this with the rank's number.
+LOCAL_RANK = "@tpython-local-rank@"
 
 # bash makes background commands ignore INT, and `trap -` undoes that.
 _EACH = (
@@ -20,7 +24,9 @@ _EACH = (
 )
 
 
-def launch(request: Request, program: Program, rank: Sequence[str], port: int) -> list[str]:
+def launch(
+    request: Request, program: Program, rank: Sequence[str], port: int, env: Mapping[str, str]
+) -> list[str]:
     """The command `rank` under the launcher. Only some old versions of torch need `port`."""
     if request.launcher == "direct":
         agent = runtime.path_of("command/direct.py")
@@ -28,17 +34,20 @@ def launch(request: Request, program: Program, rank: Sequence[str], port: int) -
     ranks = f"--nproc_per_node={request.ddp}"
     if program.old_torch:
         older = ["torch.distributed.launch", ranks, f"--master_port={port}", "--use_env"]
-        return [program.python, "-m", *older, "--no_python", "--", *rank]
+        return [program.python, "-m", *older, *request.torchrun, "--no_python", "--", *rank]
+    has_id = "PET_RDZV_ID" in env or has_flag(request.torchrun, "--rdzv_id")
     if request.nodes > 1:
         # The node's rank and the first node's address arrive as PET_ variables.
         meeting = [f"--nnodes={request.nodes}"]
     elif program.static_rendezvous:
-        meeting = ["--master_addr=127.0.0.1", f"--master_port={port}"]
-    else:
+        meeting = ["--master_addr=127.0.0.1", f"--master_port={port}", "--node_rank=0"]
+    elif program.early_torchrun or has_id:
         # Port 0 lets the kernel choose. Older versions of --standalone all use one port.
         meeting = ["--rdzv_backend=c10d", "--rdzv_endpoint=localhost:0"]
-    torchrun = [program.python, "-m", "torch.distributed.run", ranks, *meeting, "--no_python"]
-    return [*torchrun, "--", *map(_escape_macros, rank)]
+    else:
+        meeting = ["--standalone"]  # The same, with a new TORCHELASTIC_RUN_ID.
+    agent_line = [program.python, "-m", torchrun.MODULES[0], ranks, *meeting, *request.torchrun]
+    return [*agent_line, "--no_python", "--", *map(_escape_macros, rank)]
 
 
 def exit_code(reported: int) -> int:

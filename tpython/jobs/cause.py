@@ -100,7 +100,7 @@ def last_exceptions(output: str) -> dict[str, str]:
     in_traceback: set[str] = set()
     harmless: set[str] = set()
     for line in re.split(r"[\r\n]", re.sub(r"\x1b\[[\d;?]*[a-zA-Z]", "", output)):
-        prefix = re.match(r"(?:\[rank(\d+)\]: ?)?(?: +\| )?", line)
+        prefix = re.match(r"(?:\[default\d+\]:)?(?:\[rank(\d+)\]: ?)?(?: +\| )?", line)
         assert prefix
         whose, line = prefix[1] or "", line[prefix.end() :]
         if line.startswith(("Exception ignored", "Error in atexit")):
@@ -122,6 +122,17 @@ def pattern_of(cause: str) -> str:
     if cause.startswith("exit code"):
         return cause
     return re.sub(r"0x[0-9a-f]+|(?<![A-Za-z\d])\d[\d.]*(e[-+]?\d+)?( [KMG]iB| bytes)?", "#", cause)
+
+
+def too_few_gpus(request: Request, gpu_count: int, last_output: bytes) -> str:
+    """What to add to the cause of a job that started more ranks by itself than it had GPUs."""
+    named = re.findall(
+        rb"(?:local_rank: |Duplicate GPU detected : rank |\[rank)(\d{1,3})\b", last_output
+    )
+    ranks = max(map(int, named), default=0) + 1
+    if request.ddp or not 0 < gpu_count < ranks:
+        return ""
+    return f" ({ranks} ranks shared {text.count(gpu_count, 'GPU')}: try --ngpus {ranks})"
 
 
 def hint(request: Request, exit_code: int, last_output: bytes, failure: Failure) -> str:

@@ -8,8 +8,9 @@ from contextlib import suppress
 from functools import cache
 
 from tpython.base.errors import NOT_FOUND, TpythonError, did_you_mean, usage
-from tpython.command import declared, interpreter
+from tpython.command import arguments, declared, interpreter
 from tpython.command.declared import Declared
+from tpython.launch import gpu_words
 from tpython.model import Context, JobSpec, Program, Request, Workspace
 
 
@@ -20,12 +21,18 @@ def _examine(request: Request, context: Context, saved: Workspace | None) -> Pro
     python = interpreter.find_python(context.env, context.cwd)
     if request.python and not (python and request.python.endswith(f"/{python}")):
         python = request.python  # Its folder is first on PATH, but it has another name.
+    if request.launched_by:
+        named = interpreter.locate(request.launched_by, context.env, context.cwd)
+        if named.endswith("/torchrun"):
+            named = f"{os.path.dirname(named)}/python"
+        python = interpreter.first_found([named], context.env, context.cwd) or python
     if not python and (request.is_python or request.ddp) and not request.prints_only:
         raise TpythonError(
             "neither python nor python3 is on PATH.", "Activate an environment.", NOT_FOUND
         )
     program = Program(python or "python")
     if request.kind == "exec":
+        gpu_words.refuse_open_container(request, context)
         path = interpreter.locate(request.target, context.env, context.cwd)
         return program._replace(script=os.path.realpath(path) if "/" in request.target else "")
     if request.kind not in ("script", "module"):
@@ -36,13 +43,15 @@ def _examine(request: Request, context: Context, saved: Workspace | None) -> Pro
     special = os.path.basename(script) in context.settings.meta_scripts
     old = saved.restored if saved else ""
     found = _declared(script, context.cwd, special, old) if script else Declared()
-    _refuse_ambiguous_gpus(request, found)
+    gpu_words.refuse_count_or_choice(request, found)
+    gpu_words.refuse_two_numberings(request, context)
     probes = bool(found.write_metas) and request.query_metas
     forwards = request.gpus_at is not None or found.gpus == "list"
     forwards |= probes and found.gpus != "integer"
     return program._replace(
         script=script,
         probes=probes,
+        local_rank_flag=_local_rank_flag(request, script, old),
         forwards_gpus=request.strip_gpus is None
         and (forwards if request.forward_gpus is None else request.forward_gpus),
         adds_wandb=special
@@ -126,16 +135,16 @@ def _saved_sources(script: str, saved: str) -> list[str]:
     return []
 
 
-def _refuse_ambiguous_gpus(request: Request, found: Declared) -> None:
-    if request.gpus_at is None or found.gpus != "integer" or request.forward_gpus is not None:
-        return
-    typed, script = " ".join(request.gpus or ()), request.target
-    count = typed if typed.isdigit() else str(len(request.gpus or ()))
-    raise usage(
-        f"{script} takes --gpus as one number, so `--gpus {typed}` may mean a count or which GPUs.",
-        f"For a count:    tpython --ngpus {count} {script} --gpus {count}\n"
-        f"For which GPUs: tpython --gpus {typed} {script}",
-    )
+def _local_rank_flag(request: Request, script: str, saved: str) -> str:
+    """The flag through which each rank is told its number, or nothing if it needs none."""
+    if not request.ddp or request.local_rank is False:
+        return ""
+    copies = _saved_sources(script, saved) if script else []
+    spellings, reads_variable = declared.local_rank_flags(copies[0] if copies else script)
+    if request.local_rank:
+        return spellings[0] if spellings else "--local-rank"
+    is_typed = any(arguments.has_flag(request.args, flag) for flag in spellings)
+    return spellings[0] if spellings and not (reads_variable or is_typed) else ""
 
 
 def check(spec: JobSpec) -> Callable[[], Program]:
@@ -163,6 +172,11 @@ def check(spec: JobSpec) -> Callable[[], Program]:
             raise TpythonError("several nodes need torch 1.9 or later.", "Upgrade torch.")
         early = bool(found and found.torch < (2, 4))
         static = bool(found and found.python >= (3, 12) and (2, 2) <= found.torch < (2, 4))
-        return program._replace(old_torch=old, early_torchrun=early, static_rendezvous=static)
+        flag = program.local_rank_flag
+        if request.local_rank and found and found.torch < (2, 0):
+            flag = "--local_rank"  # As the old module spelled it then.
+        return program._replace(
+            local_rank_flag=flag, old_torch=old, early_torchrun=early, static_rendezvous=static
+        )
 
     return answer

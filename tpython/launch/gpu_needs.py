@@ -39,6 +39,22 @@ def wants_no_gpu(request: Request, context: Context) -> bool:
     return _inherited(context) in ("", "-1") and not request.reservation
 
 
+def count_for_ranks(request: Request, context: Context) -> int:
+    """How many GPUs a job has that wants a rank for each: those asked for, or else inherited."""
+    if wants_no_gpu(request, context):
+        return 1
+    visible = None if request.slurm or request.host else _inherited(context)
+    if request.ngpus and not (visible and "SLURM_JOB_ID" in context.env):
+        return request.ngpus
+    if request.slurm or request.host:
+        return 1  # The server counts again, and SLURM refuses named GPUs.
+    if (request.gpu_words or request.reservation) and "SLURM_JOB_ID" not in context.env:
+        return len(survey(request, context)[1].among) or 1
+    if not visible:
+        text.say("the job has one GPU, and so one rank. --ngpus N or --gpus all gives it more.")
+    return len((visible or "").strip(",").split(","))
+
+
 def granted_elsewhere(request: Request, context: Context) -> int | None:
     """How many GPUs the caller already has, if they are not ours to hand out."""
     visible = _inherited(context) or ""
@@ -131,9 +147,7 @@ def need_of(request: Request, context: Context, machine: Machine) -> GpuNeed:
         joins = foreground and not (request.gpu_mem or request.per_gpu)
         need = base._replace(count=len(among), among=among, named=True, joins_own=joins)
     else:
-        need = _any_of(
-            request, context, gpus, base._replace(count=request.ngpus or request.ddp or 1)
-        )
+        need = _any_of(request, context, gpus, base._replace(count=request.ngpus or request.ranks))
         within = JOB_ID in context.env and _inherited(context) and not reserved
         if foreground and within and len(need.among) == need.count:
             need = need._replace(named=True, joins_own=True)  # A job's own GPUs, from within.
@@ -217,7 +231,7 @@ def _without_gpus(request: Request) -> GpuNeed:
             "GPUs are asked for, but this machine has none.",
             f"Leave out {flag} to run on the CPU, or add --force to run as if they were there.",
         )
-    among = named_gpus(words, ()) if words else tuple(range(request.ngpus or request.ddp or 1))
+    among = named_gpus(words, ()) if words else tuple(range(request.ngpus or request.ranks))
     check_ranks(request, len(among))
     return GpuNeed(0, among, named=True)
 

@@ -23,6 +23,8 @@ def make_plan(spec: JobSpec, placement: Placement, code: Code, job: Job | None =
         plan = plan._replace(env=plan.env | added)
     if job:
         return plan._replace(env=caller | plan.env | _job_variables(job, plan, spec.context))
+    if spec.request.python:  # No environment is active in the shell that gets a server's plan.
+        plan = plan._replace(env={"PATH": caller["PATH"]} | plan.env)
     if not (spec.request.shell or spec.request.conda_env):
         return plan
     # A printed plan must also set what those two flags have changed.
@@ -40,8 +42,11 @@ def _job_variables(job: Job, plan: Plan, context: Context) -> Env:
     kept = {*context.env, *DEVICE_VARIABLES, "PYTHONPATH", "LD_PRELOAD"}
     added = [name for name in plan.env if name not in kept]
     ours[environment.SET_FOR_JOB] = " ".join([*added, ranks.RANK_EXITS])
-    if hidden := [name for name in DEVICE_VARIABLES if plan.env.get(name) == ""]:
-        ours[environment.HIDDEN_FOR_JOB] = json.dumps({n: context.env.get(n) for n in hidden})
+    if replaced := [name for name in DEVICE_VARIABLES if name in plan.env]:
+        outside = environment.outside_job(context.env)
+        ours[environment.CALLERS_GPUS] = json.dumps({name: outside.get(name) for name in replaced})
+        ours[environment.GIVEN_GPUS] = plan.env[replaced[0]]
+    ours[environment.CALLERS_CPUS] = context.env.get(environment.CALLERS_CPUS, context.allowed_cpus)
     if plan.cwd != context.cwd:
         ours["PWD"] = plan.cwd
     return ours

@@ -13,6 +13,7 @@ from tpython.command.interactive import is_interactive
 from tpython.config import flags, settings
 from tpython.config.flags import Options
 from tpython.gpus.machine import allowed_cpus
+from tpython.launch import gpu_needs
 from tpython.model import Context, Env, Request
 
 _ONLY_FOR_SLURM = (
@@ -60,11 +61,18 @@ def resolve(
         options.pop("cpus", None)  # A default is meant for SLURM.
     if options.get("host") == "local":
         options["host"] = ""
-    request = _check(Request(**options), given)
+    request = Request(**options)
+    if request.ranks_from:
+        request = request._replace(ddp=request.ddp or 1)  # Until _with_ranks has counted.
+    request = _check(request, given)
     if is_interactive(request) and not (request.cwd == "copy" or "new_dir" in beneath | typed):
         request = request._replace(new_dir=False)  # Its user expects to see each edit.
     if env is None:
         env = _environment(request, cwd, {} if envs is None else envs)
+    cpus = allowed_cpus()
+    if request.queue or request.wait or request.slurm:
+        env = environment.outside_job(env)  # A calling job's own GPUs would never come free.
+        cpus = env.pop(environment.CALLERS_CPUS, cpus)
     if workdir or here:
         env = env | {"PWD": cwd}
     if request.notify and not request.prints_only:
@@ -74,14 +82,30 @@ def resolve(
     os.umask(umask := os.umask(0o077))
     open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     context = Context(
-        cwd, env, config.settings, umask, allowed_cpus(), open_files, request.notify, config.policy
+        cwd, env, config.settings, umask, cpus, open_files, request.notify, config.policy
     )
+    if request.ranks_from and "ddp" not in typed:
+        request = _with_ranks(request, context, options)
     places: Options = {
         name: os.path.normpath(os.path.join(cwd, os.path.expanduser(path)))
         for name in ("log_file", "taskset_scripts_dir")
         if (path := getattr(request, name))
     }
-    return request._replace(notify=(), workdir="", **places), context
+    return request._replace(notify=(), workdir="", ranks_from="", **places), context
+
+
+def _with_ranks(request: Request, context: Context, options: Options) -> Request:
+    """Count the ranks of a torchrun line that gives no number."""
+    asked = "gpu"
+    if request.ranks_from == "default":
+        asked = str(options.get("ddp") or context.env.get("PET_NPROC_PER_NODE", 1))
+    if asked in ("gpu", "auto"):
+        return request._replace(ddp=gpu_needs.count_for_ranks(request._replace(ddp=0), context))
+    try:
+        return request._replace(ddp=flags.FLAGS["ddp"].parse(asked))
+    except ValueError:
+        cause = f"PET_NPROC_PER_NODE is {asked!r}, which is no number of ranks."
+        raise usage(cause, "Unset it, or give --nproc_per_node.") from None
 
 
 def current_directory() -> str:
@@ -156,6 +180,11 @@ def _check(request: Request, given: Options) -> Request:
         if not request.prints_only and (request.ddp or request.queue or request.slurm):
             raise usage("there is no script to run.", "Name a script, or a module with -m.")
         request = request._replace(new_dir=False, cwd="project")
+    if request.torchrun and request.launcher == "direct":
+        if "launcher" in given:
+            flag = request.torchrun[0].partition("=")[0]
+            raise usage(f"{flag} is torchrun's, and --launcher direct has none.", "Leave one out.")
+        request = request._replace(launcher="torchrun")
     if request.nodes > 1 and request.launcher == "direct":
         raise usage("--launcher direct works on one node.", "Leave it out to use torchrun.")
     if request.nodes > 1 and not request.ddp:

@@ -24,7 +24,7 @@ def gpu_count(request: Request) -> int:
             "SLURM chooses the GPUs, so they cannot be named.",
             "Give a count with --ngpus N, and perhaps a model with --gpu_type.",
         )
-    count = (request.ddp or 1) if request.ngpus is None else request.ngpus
+    count = request.ranks if request.ngpus is None else request.ngpus
     check_ranks(request, count)
     return count
 
