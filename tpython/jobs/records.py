@@ -9,7 +9,7 @@ import signal
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from tpython.base import locks, paths, store, text, units
+from tpython.base import locks, paths, store, text, typed_json, units
 from tpython.model import Program, Request
 
 UNFINISHED = ("queued", "held", "running")
@@ -132,7 +132,7 @@ def last_id() -> int:
 
 
 def write(job: Job, *, durable: bool = False) -> None:
-    path, data = f"{job.folder}/job.json", store.pack(job)
+    path, data = f"{job.folder}/job.json", typed_json.encode(job)
     try:
         store.write(path, data, durable=durable)
     except OSError as error:

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import NamedTuple
 
-from tpython.base import environment, locks, paths, runtime, store
+from tpython.base import environment, locks, paths, runtime, store, typed_json
 from tpython.jobs.records import Job
 from tpython.model import Context, JobSpec, Workspace
 
@@ -85,7 +85,7 @@ def write(submission: Submission, *, durable: bool, held: bool = False) -> None:
     store.write_bytes(f"{folder}/tally", (b"h" if held else b".") * submission.size)
     runtime.keep_for(folder)
     stored = submission._replace(context=plain, secret_names=names)
-    store.write(f"{folder}/submission.json", store.pack(stored), durable=durable)
+    store.write(f"{folder}/submission.json", typed_json.encode(stored), durable=durable)
 
 
 def write_context(token: str, number: int, context: Context, *, durable: bool) -> None:
@@ -94,7 +94,7 @@ def write_context(token: str, number: int, context: Context, *, durable: bool) -
         paths.private(f"{paths.submission(token)}/{name}") for name in ("secrets", "contexts")
     )
     stored = _put_secrets_aside(context, f"{secrets}/{number}.json", durable=durable)
-    store.write(f"{contexts}/{number}.json", store.pack(stored), durable=durable)
+    store.write(f"{contexts}/{number}.json", typed_json.encode(stored), durable=durable)
 
 
 def read(token: str) -> Submission:
