@@ -137,7 +137,7 @@ def test_from_a_deleted_directory_verbs_work_and_a_launch_is_refused(me):
 @pytest.mark.parametrize(
     ("words", "fix"),
     [
-        (["torchrun", "probe.py"], "tpython_ddpN"),
+        (["torchrun", "--nnodes", "2", "probe.py"], "--nodes 2"),
         (["cancel", "3"], "tpython kill"),
         (["DEBUG=1", "python", "probe.py"], "DEBUG=... tpython"),
         (["python", "-c", "print(1)"], "tpython exec python -c"),

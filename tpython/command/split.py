@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 
 from tpython.base.errors import did_you_mean, usage
+from tpython.command import torchrun
 from tpython.config.flags import (
     FLAGS,
     GPU_CHOICES,
@@ -46,6 +48,7 @@ def split_launch(words: Sequence[str], ddp: int = 0) -> Options:
     rest = list(words)
     options: Options = {"ddp": ddp} if ddp else {}
     python_flags: list[str] = []
+    for_torchrun: dict[str, str] = {}
     sealed = False
     while rest and "kind" not in options:
         word = rest.pop(0)
@@ -58,41 +61,94 @@ def split_launch(words: Sequence[str], ddp: int = 0) -> Options:
         elif word.startswith("-m"):
             options |= {"kind": "module", "target": word[2:] or _value(word, rest, "a module")}
         elif word.startswith("-") and word != "-" and not sealed:
-            _take_flag(word, rest, options, FLAGS)
+            _take_launch_flag(word, rest, options, for_torchrun, FLAGS)
         elif alias := re.fullmatch(r"python3?|python_ddp([1-9]\d{0,2})", word):
             if alias[1]:
                 _set(options, "ddp", int(alias[1]))
         else:
             options |= {"kind": "script", "target": word}
+    target, launcher = options.get("target", ""), ""
+    if options.get("kind") == "module" and target in torchrun.MODULES:
+        launcher, python_flags = target, []  # Under python they would not reach the ranks either.
+    elif options.get("kind") == "script" and os.path.basename(target) == "torchrun":
+        launcher = torchrun.MODULES[0]
+        options |= {"launched_by": target} if "/" in target else {}
     if python_flags:
         options["python_flags"] = tuple(python_flags)
+    if launcher:
+        sealed |= _take_launcher_line(rest, options, for_torchrun)
     options["args"] = tuple(rest) if sealed else _after_script(rest, options)
-    return options
+    return torchrun.apply(options, for_torchrun, launcher)
 
 
 def split_exec(words: Sequence[str], ddp: int = 0) -> Options:
     """The same for `tpython exec WORDS`."""
-    options, _, rest = split_verb(words, FLAGS | {"each": EACH}, stop_at_word=True)
-    if ddp:
-        _set(options, "ddp", ddp)
+    rest = list(words)
+    options: Options = {"ddp": ddp} if ddp else {}
+    for_torchrun: dict[str, str] = {}
+    while rest and rest[0].startswith("-") and rest[0] != "-" and (word := rest.pop(0)) != "--":
+        _take_launch_flag(word, rest, options, for_torchrun, FLAGS | {"each": EACH})
     if not rest:
         raise usage("exec needs a program.", "Write it as: tpython exec [flags] -- PROGRAM ...")
     if options.pop("each", False):
-        return options | {"kind": "each", "args": tuple(rest)}
-    return options | {"kind": "exec", "target": rest[0], "args": tuple(rest[1:])}
+        return torchrun.apply(options | {"kind": "each", "args": tuple(rest)}, for_torchrun)
+    as_typed = options | {"kind": "exec", "target": rest[0], "args": tuple(rest[1:])}
+    launcher, args = torchrun.launcher_in(rest)
+    if not launcher or args[:1] in (["-h"], ["--help"]):
+        return torchrun.apply(as_typed | torchrun.ranks_of_other_launcher(rest), for_torchrun)
+    _take_launcher_line(args, options, for_torchrun)
+    if torchrun.has_several_nodes(for_torchrun) and "ddp" not in options:
+        return as_typed | torchrun.own_ranks(for_torchrun.get("nproc_per_node", ""))
+    options |= {"launched_by": rest[0]} if rest[0] != "torchrun" else {}
+    return torchrun.apply(options | {"args": tuple(args)}, for_torchrun, launcher)
+
+
+def _take_launcher_line(rest: list[str], options: Options, for_torchrun: dict[str, str]) -> bool:
+    """Take the flags and the script that follow torchrun. Returns whether `--` stood between."""
+    sealed = False
+    while rest and rest[0].startswith("-") and not sealed:
+        word = rest.pop(0)
+        sealed = word == "--"
+        if not sealed:
+            _take_launch_flag(word, rest, options, for_torchrun, FLAGS, abbreviated=True)
+    if not rest:
+        raise usage("torchrun needs a script.", "Name it after torchrun's flags.")
+    options |= {"kind": "script", "target": rest.pop(0)}
+    return sealed
+
+
+def _take_launch_flag(
+    word: str,
+    rest: list[str],
+    options: Options,
+    for_torchrun: dict[str, str],
+    known: Mapping[str, Flag],
+    *,
+    abbreviated: bool = False,
+) -> None:
+    """One of tpython's flags, or else one of torchrun's."""
+    if re.match(r"-[rt]\d", word):
+        word = f"{word[:2]}={word[2:]}"
+    spelled, equals, attached = word.partition("=")
+    if not (name := torchrun.name_of(spelled, abbreviated=abbreviated)):
+        _take_flag(word, rest, options, known)
+    elif torchrun.OPTIONS[name].takes_value:
+        for_torchrun[name] = attached if equals else _value(spelled, rest, "VALUE")
+    elif equals:
+        raise usage(f"{spelled} takes no value.", f"Write only {spelled}.")
+    else:
+        for_torchrun[name] = ""
 
 
 def split_verb(
-    words: Sequence[str], known: Mapping[str, Flag], *, stop_at_word: bool = False
+    words: Sequence[str], known: Mapping[str, Flag]
 ) -> tuple[Options, list[str], list[str]]:
-    """A verb's flags, its bare words, and what follows `--` (or the first bare word)."""
+    """A verb's flags, its bare words, and what follows `--`."""
     rest, bare = list(words), []
     options: Options = {}
     while rest and (word := rest.pop(0)) != "--":
         if word.startswith("-") and word != "-":
             _take_flag(word, rest, options, known)
-        elif stop_at_word:
-            return options, [], [word, *rest]
         else:
             bare.append(word)
     return options, bare, rest
