@@ -8,7 +8,7 @@ from bed import needs
 from bed.lab import REPOSITORY
 
 from tpython.cli import help
-from tpython.cli.router import VERBS
+from tpython.cli.verbs import VERBS
 from tpython.config.flags import FLAGS
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]

@@ -1,15 +1,19 @@
 """The layers and the seams that docs/architecture.md describes."""
 
 import ast
+import importlib
+import inspect
 import re
 
 from bed.lab import REPOSITORY
 
 from tpython.cli.step import STEPS
+from tpython.servers import serve
 
 LAYERS = [
     "__main__",
     "cli",
+    "servers",
     "migration",
     "sweeps",
     "control",
@@ -64,7 +68,7 @@ def test_the_hook_imports_nothing_of_tpythons():
 
 
 def test_one_function_changes_a_state_one_submits_and_one_makes_a_plan():
-    assert modules_with(r"\bstate=") == {"tpython.jobs.lifecycle"}
+    assert modules_with(r"(_replace|update)\([^)]*\bstate=") == {"tpython.jobs.lifecycle"}
     assert modules_with(r"\brecords\.write\(") == {"tpython.jobs.lifecycle", "tpython.launch.draft"}
     assert modules_with(r"with draft\(") == {"tpython.control.submit"}
     assert modules_with(r"command\.build import build|import .*\bbuild\b") == {
@@ -87,3 +91,24 @@ def test_only_topology_knows_a_vendor():
 def test_each_step_names_a_function():
     for module, function in STEPS.values():
         assert f"def {function}(" in SOURCES[f"tpython.{module}"]
+
+
+def test_the_command_line_only_parses_and_prints():
+    """It locks, stores, starts and freezes nothing, and names no backend."""
+    verbs = {m: source for m, source in SOURCES.items() if package(m) == "cli"}
+    del verbs["tpython.cli.step"]  # tpython's own scripts call it, and no user does.
+    acting = r"\b(store|locks|lifecycle|subprocess)\.|\.write\(|\.editing\(|\bactions\."
+    assert [module for module, source in verbs.items() if re.search(acting, source)] == []
+    below = r"tpython\.(backends|workspace|servers\.ssh\.(connection|relay|session|wire))\b"
+    assert [(m, n) for m in verbs for n in imports(verbs[m]) if re.match(below, n)] == []
+    naming = modules_with(r"""["'](tpython\.)?cli\.""")
+    assert {package(module) for module in naming} == {"cli"}
+
+
+def test_each_request_is_typed_and_has_a_function_with_its_fields():
+    for request, path in serve.FUNCTIONS.items():
+        module, _, name = path.rpartition(".")
+        function = getattr(importlib.import_module(f"tpython.{module}"), name)
+        caller = ("caller",) if request in serve.WITH_CALLER else ()
+        assert tuple(inspect.signature(function).parameters) == (*caller, *request._fields)
+    assert not re.search(r"\b(Any|Json|Options)\b", SOURCES["tpython.servers.messages"])

@@ -19,7 +19,7 @@ from functools import cache
 from tpython.base import files, locks, paths, store, text, typed_json
 from tpython.base.errors import TpythonError
 from tpython.base.store import Json
-from tpython.jobs import changes, failures, lifecycle, records, submissions
+from tpython.jobs import changes, failures, lifecycle, records, submissions, sweep_records
 from tpython.jobs.records import Job
 from tpython.workspace import configs, index, kinds, shared_files, snapshot
 
@@ -216,6 +216,19 @@ def _remove_archives() -> None:
                 paths.remove_tree(folder)
 
 
+def _merge_divided_sweeps() -> None:
+    """Version 2 had the server of each point in `spread/`, and called this machine `local`."""
+    for path in _json_files("spread"):
+        with suppress(store.UnreadableError), store.understanding(path):
+            old = store.read(path)
+            with sweep_records.editing(old["name"], old["root"]) as record:
+                for variant, where in old["points"].items():
+                    own = {point: "" for point in where if where[point] == "local"}
+                    record.servers.setdefault(variant, where | own)
+                sweep_records.write(record)
+            os.unlink(path)
+
+
 def _remove_half_removed_workspaces() -> None:
     """Version 1 gave a workspace that it was removing the ending `.done`."""
     for name in paths.names_in(paths.workspaces()):
@@ -227,6 +240,7 @@ def _remove_half_removed_workspaces() -> None:
 _SUBMISSION_STEPS: list[Callable[[Json], None]] = [_archive_to_snapshot, _index_for_library]
 _JOB_STEPS: list[Callable[[Json, Json], None]] = [_add_cause, _add_values, _tally_held_job]
 _STORE_STEPS: list[Callable[[], None]] = [
+    _merge_divided_sweeps,
     _mark_writers,
     _remove_archives,
     _remove_half_removed_workspaces,

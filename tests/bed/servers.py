@@ -8,12 +8,13 @@ import shlex
 import shutil
 import signal
 import socket
+import uuid
 from contextlib import suppress
 
 import psutil
 
 from bed import machines, simgpu
-from bed.lab import BIN, User, until
+from bed.lab import BIN, HOLD, PROBE, User, until
 
 # Process 1 of a server. Its arguments are its name, its folder, and the folders to hide.
 _BOOT = """
@@ -21,6 +22,7 @@ set -e
 hostname "$1"; folder=$2; shift 2
 for file in passwd shadow hosts; do mount -n --bind "$folder/$file" "/etc/$file"; done
 mount -n -t tmpfs -o mode=755 none /run
+mount -n --bind "$folder/boot_id" /proc/sys/kernel/random/boot_id
 mkdir /run/sshd
 cd /
 for hidden; do mount -n -t tmpfs none "$hidden"; done
@@ -34,17 +36,21 @@ class Server:
     def __init__(self, servers, name, address, gpus):
         self.servers, self.name, self.address = servers, name, address
         self.folder = servers.folder / name
-        self.home, self.shared = self.folder / "home", self.folder / "shared"
+        self.home = (servers.folder if servers.share_home else self.folder) / "home"
+        self.shared = self.folder / "shared"
         self.project, self.commands = self.home / "project", self.home / ".local/bin"
-        self.commands.mkdir(parents=True)
-        self.shared.mkdir()
+        self.commands.mkdir(parents=True, exist_ok=True)
+        self.shared.mkdir(parents=True)
         self.shared.chmod(0o1777)
-        (self.commands / "tpython").symlink_to(BIN / "tpython")
+        with suppress(FileExistsError):
+            (self.commands / "tpython").symlink_to(BIN / "tpython")
         sim = self.folder / "sim"
         simgpu.up(machines.runnable(gpus) | {"name": name}, sim, servers.user.lab.driver)
         env = {"SIMGPU_DIR": sim, "LD_LIBRARY_PATH": sim / "lib", "PYTHONPATH": sim / "lib"}
         env |= {"TPYTHON_SYSFS": sim / "sys", "TPYTHON_SHARED_DIR": self.shared}
+        self.env = {name: str(value) for name, value in env.items()}
         files = {
+            "boot_id": f"{uuid.uuid4()}\n",
             "passwd": f"root:x:0:0::{self.home}:/bin/bash\nsshd:x:99:99::/run/sshd:/bin/false\n",
             "shadow": "root:*:::::::\n",
             "hosts": f"127.0.0.1 localhost\n{address} {name}\n",
@@ -121,10 +127,32 @@ class Server:
         (self.commands / "tpython").chmod(0o755)
 
 
+class LoggedIn(User):
+    """The same person, at a shell on one of the servers."""
+
+    def __init__(self, server):
+        laptop = server.servers.user
+        self.server, self.lab, self.account, self.name = server, laptop.lab, None, laptop.name
+        self.home, self.project = server.home, server.project
+        self.state = self.home / ".local/state/tpython"
+        self.env = laptop.env | server.env | {"HOME": str(self.home), "TPYTHON_HOME": None}
+        self.write("probe.py", PROBE)
+        self.write("hold.py", HOLD)
+        server.servers.settings(user=self)
+
+    def environment(self, changes=None):
+        return super().environment(self.server.env | (changes or {}))
+
+    def popen(self, argv, *, cwd=None, **options):
+        enter = ["nsenter", "-t", self.server.processes()[0].pid, "--uts", "--mount", "--pid"]
+        return super().popen([*enter, "env", "-C", self.project / (cwd or ""), *argv], **options)
+
+
 class Servers:
     """s1, s2 and so on, known to this user's ssh and settings. The last one's .bashrc prints."""
 
-    def __init__(self, user: User, count=3, gpus=2):
+    def __init__(self, user: User, count=3, gpus=2, share_home=False):
+        self.share_home = share_home
         self.user, self.folder = user, user.lab.root / "servers"
         (self.folder / "bin").mkdir(parents=True)
         for key in ("key", "host_key"):
@@ -162,9 +190,9 @@ class Servers:
         (self.folder / "bin/ssh").write_text(f'#!/bin/bash\n{commands}\nexec {ssh} "$@"\n')
         (self.folder / "bin/ssh").chmod(0o755)
 
-    def settings(self, top='host_timeout = "30s"', **tables):
+    def settings(self, top='host_timeout = "30s"', user=None, **tables):
         hosts = (f"[hosts.{server.name}]\n{tables.get(server.name, '')}\n" for server in self.all)
-        self.user.settings(f"{top}\n{''.join(hosts)}")
+        (user or self.user).settings(f"{top}\n{''.join(hosts)}")
 
     def close(self):
         for server in self.all:

@@ -92,7 +92,7 @@ def test_after_any_and_wait_all(me):
     me.run("wait", "--all")
 
 
-def test_a_sweeps_name_wins_over_a_range_and_a_file_over_a_new_verb(me):
+def test_a_sweeps_name_wins_over_a_range_and_a_verb_over_a_file(me):
     for _ in range(2):
         me.run("probe.py")
     assert "no job in the range" in me.refused("jobs", "7-9", code=2)
@@ -102,7 +102,8 @@ def test_a_sweeps_name_wins_over_a_range_and_a_file_over_a_new_verb(me):
     (me.project / "results").mkdir()
     assert len(me.json("results", "1-2")["points"]) == 1
     me.write("update", "print('mine')")
-    assert me.run("update", "1").stdout == "mine\n"
+    assert "update needs flags" in me.refused("update", "1", code=2)
+    assert me.run("./update", "1").stdout == "mine\n"
 
 
 def test_two_runs_are_compared_without_a_secret(me):

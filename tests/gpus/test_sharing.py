@@ -293,7 +293,7 @@ def test_the_screens_fit_eighty_columns_and_watch_updates(me, lab):
 
 
 def test_doctor_knows_whether_logging_out_kills_jobs(tmp_path):
-    from tpython.cli.doctor import logout
+    from tpython.control.doctor import logout
 
     (tmp_path / "systemd/logind.conf.d").mkdir(parents=True)
     assert logout(str(tmp_path)).level == "ok"

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tpython.backends.ssh import wire
-from tpython.sweeps import spread
+from tpython.servers import ask, divide_sweep, messages
+from tpython.servers.ssh import wire
 
 
 @pytest.fixture
@@ -61,21 +61,29 @@ def test_a_wrong_table_is_named(me, logins, content, words):
     assert not logins.exists()
 
 
-@given(st.lists(st.tuples(st.text(), st.binary(max_size=50)), max_size=5), st.integers(1, 40))
-def test_messages_survive_any_cutting_of_the_stream(sent, step):
-    stream = b"".join(wire.encode("out", payload, words=words) for words, payload in sent)
+@given(st.lists(st.dictionaries(st.text(), st.binary(max_size=50)), max_size=5), st.integers(1, 40))
+def test_messages_survive_any_cutting_of_the_stream(contents, step):
+    sent = [messages.Files(list(files), files) for files in contents]
+    stream = b"".join(map(wire.encode, sent))
     reader, received = wire.Reader(), []
     for at in range(0, len(stream), step):
         reader.buffer += stream[at : at + step]
-        while message := reader.next():
-            received.append((message.fields["words"], message.payload))
+        received += [frame.read_as(messages.Files) for frame in iter(reader.next, None)]
     assert received == sent
+
+
+@given(st.integers(0, 40), st.lists(st.integers(1, 16), min_size=1, max_size=8), st.integers(0, 8))
+def test_the_shares_of_max_parallel_add_up_to_it(spare, weights, busy):
+    busy = list(range(len(weights)))[:busy]
+    shares = ask.share_out(len(busy) + spare, dict(enumerate(weights)), busy)
+    assert sum(shares.values()) == len(busy) + spare
+    assert all(shares[server] for server in busy)
 
 
 @given(st.integers(0, 300), st.lists(st.integers(0, 16), min_size=1, max_size=12).filter(any))
 def test_points_are_dealt_in_proportion(count, weights):
-    dealt = spread.deal(count, dict(enumerate(weights)))
+    dealt = divide_sweep.deal(count, dict(enumerate(weights)))
     assert len(dealt) == count
     assert all(weights[server] for server in dealt)
-    rounds = Counter(spread.deal(count * sum(weights), dict(enumerate(weights))))
+    rounds = Counter(divide_sweep.deal(count * sum(weights), dict(enumerate(weights))))
     assert [rounds[server] for server in range(len(weights))] == [count * w for w in weights]

@@ -218,7 +218,7 @@ def test_queued_work_is_steered_from_here(me, servers):
     assert me.run("reserve", "--host", "s1", "--ngpus", "2", "--for", "1h").stdout.count("s1:1")
     assert me.run("--host", "s1", "--queue", "probe.py").stdout == "s1:2\n"
     assert me.run("--host", "any", "--queue", "--after", "s1:2", "probe.py").stdout == "s1:3\n"
-    assert me.probe("--host", "s1", "--reservation", "s1:1", "probe.py")["gpus"] in "01"
+    assert me.probe("--host", "s1", "--reservation", "s1:1", "probe.py")["gpus"] in ("0", "1")
     me.run("hold", "s1:2")
     me.run("update", "s1:2-3", "--priority", "high")
     assert [job["state"] for job in me.json("jobs", "s1:2", "s1:3")["jobs"]] == ["held", "queued"]

@@ -160,3 +160,23 @@ def test_the_lines_that_doctor_prints_work_where_its_own_login_does(me, servers,
     paste(r"git archive .*")
     assert (server.home / "installed").read_text() == me.read("probe.py")
     assert (server.commands / "tpython").resolve() == server.home / ".tpython/env/bin/tpython"
+
+
+def test_the_lines_of_show_and_basic_work_where_its_own_login_does(me, servers):
+    set_login_shell(servers["s1"], "tcsh", {".cshrc": "printf hello\n"})
+    configure_ssh(servers, "RemoteCommand tmux attach\nRequestTTY force")
+    me.write("save.py", "import sys; open('result.txt', 'w').write(sys.argv[1])")
+    me.run("--host", "s1", "save.py", "first")
+    line = me.run("--host", "s1", "--basic", "save.py", "it's!").stdout
+    for pasted in (line, me.job("s1:1")["fetch"]):
+        me.spawn("bash", "-c", pasted).finish()
+    assert me.read("result.txt") == "it's!"
+
+
+def test_a_job_that_writes_its_config_back_reads_the_next_edit(me, servers):
+    me.write(
+        "run.py", "x = open('config.json').read(); print(x); open('config.json', 'w').write(x)"
+    )
+    for content in ("1", "2", "3"):
+        me.write("config.json", content)
+        assert me.run("--host", "s1", "run.py").stdout == f"{content}\n"

@@ -7,6 +7,10 @@ import pytest
 from bed.lab import until
 from bed.servers import logins_of
 
+from tpython import __version__
+from tpython.servers.ssh import wire
+
+OLDER = f"which speaks protocol 1. This one ({__version__}) speaks {wire.VERSION}."
 MARKS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
@@ -84,18 +88,20 @@ def test_doctor_says_what_is_missing_and_how_to_mend_it(me, servers):
         assert words in report
 
 
-HELLO = "echo '{\"version\": 1}'; "
+HELLO = f"""echo '{{"version": {wire.VERSION}, "release": "1"}}'; """
+HELLO += """echo '{"kind": "Identity", "hostname": "s1", "boot": "", "store": ""}'; """
 
 
 @pytest.mark.parametrize(
     ("script", "words"),
     [
         (r"printf '\033]0;title\007rubbish\n'", "garbled"),
-        (HELLO + r"""printf '{"kind": "answer", "gpus": "\\u001b[2J"}\n'""", "garbled"),
-        (HELLO + r"""printf '{"kind": "answer", "size": -1}\n'""", "garbled"),
+        (HELLO + r"""printf '{"kind": "MachineStatus", "gpus": "\\u001b[2J"}\n'""", "garbled"),
+        (HELLO + r"""printf '{"kind": "End", "size": -1}\n'""", "garbled"),
         (HELLO + "printf '{'; head -c 70000000 /dev/zero | tr '\\0' x", "too large"),
-        (HELLO + """echo '{"kind": "answer", "size": 99999999999}'""", "too large"),
-        (r"""printf '{"version": 9, "release": "9\\u001b[2J"}\n'""", "newer tpython"),
+        (HELLO + """echo '{"kind": "End", "size": 99999999999}'""", "too large"),
+        (r"""printf '{"version": 9, "release": "9\\u001b[2J"}\n'""", "speaks protocol 9"),
+        (r"""printf '{"version": 1, "release": "0.2.0"}\n'""", f"0.2.0, {OLDER}"),
         (r"printf '\033[2J\n' >&2; [ $1 = --version ] && printf '\033[2J'; exit 1", "not start"),
     ],
 )

@@ -61,7 +61,7 @@ def test_kill_and_resume_cover_all_points(me, servers):
     for server in servers:
         server.write("slow")
     assert me.run(*ALL).stdout == "lr\n"
-    assert "10 still unfinished" in me.run(*ALL).stderr
+    assert "10 still queued" in me.run(*ALL).stderr
     me.run("kill", "lr")
     assert me.json("show", "lr")["sweep"]["counts"] == {"killed": 10}
     for server in servers:
@@ -124,3 +124,19 @@ def test_ctrl_c_while_waiting_stops_the_points_on_every_server(me, servers):
     running.signal(signal.SIGINT)
     running.finish(-signal.SIGINT)
     assert me.json("show", "lr")["sweep"]["counts"] == {"killed": 10}
+
+
+def test_max_parallel_holds_for_all_servers_together(me, servers):
+    for server in servers:
+        server.write("slow")
+    for _ in range(2):
+        me.run(*ALL, "--max_parallel", "1")
+    until(lambda: ran(*servers))
+    assert me.json("show", "lr")["sweep"]["counts"] == {"running": 1, "queued": 9}
+    me.run("kill", "lr")
+    me.run(*ALL, "--hold")
+    for words in (["update", "lr"], ALL):
+        assert "points on 3 servers" in me.refused(*words, "--max_parallel", "1", code=2)
+    assert "changed 10" in me.run("update", "lr", "--max_parallel", "4").stderr
+    me.run("release", "lr")
+    until(lambda: me.json("show", "lr")["sweep"]["counts"] == {"running": 4, "queued": 6})

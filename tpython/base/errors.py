@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import errno
 from collections.abc import Iterable
+from typing import Literal
 
 USAGE = 2
 CANNOT_START = 125
 NOT_EXECUTABLE = 126
 NOT_FOUND = 127
+# The refusals that a caller treats in a way of their own.
+ErrorKind = Literal["other", "no_room", "nothing_waits"]
 
 
 class TpythonError(Exception):
     """What went wrong, and what to do about it."""
 
-    def __init__(self, cause: str, fix: str = "", code: int = CANNOT_START) -> None:
+    def __init__(
+        self, cause: str, fix: str = "", code: int = CANNOT_START, kind: ErrorKind = "other"
+    ) -> None:
         super().__init__(cause)
-        self.cause, self.fix, self.code = cause, fix, code
+        self.cause, self.fix, self.code, self.kind = cause, fix, code, kind
 
     def __str__(self) -> str:
         return f"{self.cause}\n{self.fix}" if self.fix else self.cause

@@ -51,10 +51,6 @@ def submission(token: str) -> str:
     return f"{home()}/submissions/{token}"
 
 
-def spread() -> str:
-    return f"{home()}/spread"
-
-
 def workspaces() -> str:
     return f"{home()}/workspaces"
 

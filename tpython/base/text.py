@@ -29,19 +29,9 @@ def job_label(job_id: int) -> str:
     return f"{_server}:{job_id}" if _server else str(job_id)
 
 
-def with_server(words: str) -> str:
-    """A message, with its job numbers as the reader must type them."""
-    if not _server:
-        return words
-    import re
-
-    before = r"(\bjobs? |\breservation |`tpython [a-z]+ )(?=\d+\b)"
-    return re.sub(before, rf"\g<1>{_server}:", words)
-
-
 def message(text: str) -> bytes:
     """`text` as tpython's message: the first line is labelled, and the others are indented."""
-    lines = "\n  ".join(map(printable, with_server(text).split("\n")))
+    lines = "\n  ".join(map(printable, text.split("\n")))
     return f"tpython: {lines}\n".encode()
 
 

@@ -8,10 +8,10 @@ from contextlib import suppress
 
 from tpython.base.errors import TpythonError
 from tpython.cli import help
-from tpython.cli.router import VERBS
+from tpython.cli.verbs import VERBS
 from tpython.config.flags import FLAGS, Flag, looks_like_gpus, name_of
 from tpython.gpus.machine import read_hardware
-from tpython.jobs import records, spread_records, sweep_records
+from tpython.jobs import records, sweep_records
 
 
 def candidates(words: Sequence[str]) -> list[str]:
@@ -27,7 +27,7 @@ def candidates(words: Sequence[str]) -> list[str]:
 def _all(before: list[str], typed: str) -> Iterable[str]:
     verb = before[0] if before and before[0] in VERBS else ""
     known = help.flags_of(verb) if verb else FLAGS
-    pending, bare = _walk(before[bool(verb) :], known)
+    pending, bare = _walk(before[1:] if verb else before, known)
     if "--" in before or (bare and verb in ("", "exec")):
         return ()
     if typed.startswith("-"):
@@ -58,9 +58,9 @@ def _values(flag: Flag) -> Iterable[str]:
     if flag.value == "ID":
         return _ids()
     if flag.name == "host":
-        from tpython.control import hosts
+        from tpython.servers import ask
 
-        return [*hosts.known(), "all", "any"]
+        return [*ask.known(), "all", "any"]
     if flag.name == "resume":
         return [record.name for record in sweep_records.every()]
     if flag.name in ("metric", "sort"):
@@ -74,5 +74,4 @@ def _ids() -> list[str]:
         *map(str, ids),
         "last",
         *(record.name for record in sweep_records.every()),
-        *(spread.name for spread in spread_records.every()),
     ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Sequence
 
@@ -10,6 +11,8 @@ from tpython.base.errors import TpythonError, usage
 from tpython.cli import common
 from tpython.command.split import split_verb
 from tpython.control import compare
+from tpython.servers import messages
+from tpython.servers.ask import Servers
 
 FLAGS = common.table_of()
 
@@ -18,12 +21,26 @@ def run(words: list[str]) -> int:
     bare = split_verb(words, FLAGS)[1]
     if len(bare) > 2:
         raise usage("diff takes one job or two.", "Use: tpython diff ID [ID]")
-    jobs = [common.one_job("diff", bare[at : at + 1]) for at in range(len(bare) or 1)]
-    sys.stdout.buffer.writelines(lines_of(list(map(compare.run_of, jobs)), [j.id for j in jobs]))
+    runs, labels = [], []
+    with Servers() as servers:
+        for at in range(len(bare) or 1):
+            server, selection = servers.select_one("diff", bare[at : at + 1])
+            found = server.ask(messages.GetRun(selection), compare.ComparedRun)
+            if server.line and found.root:
+                from tpython.servers import launch_client
+
+                found = launch_client.as_run_here(server, selection, found)
+            runs.append(found)
+            labels.append(server.host.label(found.id))
+    lines = _lines_of(runs, labels)
+    if sys.stdout.isatty():
+        pieces = (os.fsdecode(line).rstrip("\n").expandtabs().split("\n") for line in lines)
+        lines = [os.fsencode(text.printable(piece) + "\n") for line in pieces for piece in line]
+    sys.stdout.buffer.writelines(lines)
     return 0
 
 
-def lines_of(runs: Sequence[compare.Run], ids: Sequence[object]) -> list[bytes]:
+def _lines_of(runs: Sequence[compare.ComparedRun], ids: Sequence[object]) -> list[bytes]:
     """The difference of two runs, or of one from today's code. Says so if there is none."""
     if len(runs) == 2:
         lines = list(compare.two_runs(*runs))

@@ -2,46 +2,56 @@
 
 from __future__ import annotations
 
-import os
-import re
-import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from glob import glob
+from collections.abc import Iterable
 
-from topology import driver
 from tpython import __version__
-from tpython.base import locks, paths, text, units
+from tpython.base import text
 from tpython.base.errors import TpythonError
 from tpython.cli import common
-from tpython.config import settings
 from tpython.config.flags import switch
-from tpython.control import probe
 from tpython.control.probe import Finding
-from tpython.gpus.machine import BrokenDriverError, allowed_cpus, load_machine
-from tpython.gpus.reserve import GpuReserver
-from tpython.gpus.shared_folder import SharedFolder
-from tpython.gpus.usage import user_name
-from tpython.model import Settings
+from tpython.servers import ask, messages
+from tpython.servers.ask import Server, Servers
+from tpython.servers.ssh import places
+from tpython.servers.ssh.bootstrap import ServerError
 
 FLAGS = common.table_of(
     common.HOSTS, switch("probe", "also run a tiny job on each free GPU, and check it")
 )
-_LITTLE_SPACE = 1 << 30
-_RENUMBERED = "\nUntil it is repaired, jobs on later GPUs are given UUIDs instead of numbers."
 
 
 def run(words: list[str]) -> int:
     """Exits 1 if there is a fault."""
     options = common.only_flags("doctor", words, FLAGS)
-    if "host" in options:
-        from tpython.cli import lab
+    request = messages.CheckMachine(options.get("probe", False))
+    if "host" not in options:
+        return int(_print(Server(ask.LOCAL).stream(request, Finding)))
 
-        return lab.doctor(options)
-    return int(print_findings(findings(options.get("probe", False))))
+    def check(server: Server) -> list[Finding]:
+        found = [Finding("ok", "tpython", server.line.release if server.line else __version__)]
+        if server.line:
+            python = messages.CheckPython(places.pythons(server.host), server.name)
+            found.append(server.ask(python, Finding))
+        return [*found, *server.stream(request, Finding)]
+
+    hosts = ask.named(options["host"])
+    with Servers(patient=request.with_probe) as servers:
+        answers = servers.each(ask.one_per_machine(servers.reach(hosts)), check)
+    by_name = {server.name: found for server, found in answers.items()}
+    by_name |= {name: _faults(error) for name, error in servers.errors.items()}
+    width = max(len(host.name) for host in hosts) + 2
+    faulty = [_print(by_name.get(host.name, ()), host.name.ljust(width)) for host in hosts]
+    return int(any(faulty))
 
 
-def print_findings(found: Iterable[tuple[str, str, str]], before: str = "") -> bool:
+def _faults(error: TpythonError) -> list[Finding]:
+    if not isinstance(error, ServerError):
+        return [Finding("FAULT", "tpython", str(error))]
+    lacking = (Finding("FAULT", about, words) for about, words in error.lacking.items())
+    return [Finding("FAULT", error.about, str(error)), *lacking]
+
+
+def _print(found: Iterable[Finding], before: str = "") -> bool:
     """Returns whether there is a fault."""
     faulty = False
     for level, about, said in found:
@@ -50,143 +60,3 @@ def print_findings(found: Iterable[tuple[str, str, str]], before: str = "") -> b
         print(start + ("\n" + " " * len(start)).join(lines), flush=True)
         faulty |= level == "FAULT"
     return faulty
-
-
-def findings(with_probe: bool) -> Iterator[Finding]:
-    chosen = Settings()
-    try:
-        chosen = settings.load(os.getcwd()).settings
-    except TpythonError as error:
-        yield Finding("FAULT", "settings", str(error))
-    yield from (*_machine(chosen), _shared(), *_disks(chosen), *_programs(), logout())
-    if with_probe:
-        system = os.uname()
-        versions = f"tpython {__version__}, Linux {system.release} {system.machine}"
-        yield Finding("ok", "versions", versions)
-        with suppress(TpythonError):  # It is among the findings above.
-            views = GpuReserver(load_machine(chosen, allowed_cpus()).gpus).look(chosen).views
-            yield from probe.run([view.gpu for view in views if view.state == "free"])
-
-
-def _machine(chosen: Settings) -> Iterator[Finding]:
-    try:
-        machine = load_machine(chosen, allowed_cpus())
-    except TpythonError as error:
-        yield Finding(
-            "FAULT", "driver" if isinstance(error, BrokenDriverError) else "map", str(error)
-        )
-        return
-    if not machine.gpus:
-        yield Finding("note", "driver", "no NVIDIA or AMD GPU was found, so jobs run on the CPU")
-        return
-    yield Finding(
-        "ok",
-        "driver",
-        f"{driver.current().driver_version()}, {text.count(len(machine.gpus), 'GPU')}",
-    )
-    for gpu in machine.gpus:
-        if gpu.problem or driver.current().processes(gpu.index) is None:
-            problem = gpu.problem or "does not list its processes"
-            yield Finding(
-                "FAULT",
-                "driver",
-                f"GPU {gpu.index} {problem}.\nIt is never picked; see nvidia-smi."
-                + _RENUMBERED * gpu.sick,
-            )
-    if quota := machine.hardware.quota:
-        words = f"{text.count(quota, 'CPU')}, which each job's thread counts are cut to"
-        yield Finding("note", "CPU quota", words)
-    nodes = {core.node for core in machine.hardware.cores}
-    if machine.crowded:
-        yield Finding("note", "map", "there are fewer cores than GPUs, so some GPUs share a core")
-    elif None in machine.hardware.homes and len(nodes) > 1 and machine.source == "computed":
-        yield Finding(
-            "note",
-            "map",
-            "some GPUs' NUMA nodes are unknown, and are guessed.\nA [[cpu_map]] settles it.",
-        )
-    else:
-        yield Finding("ok", "map", f"{machine.source}; see `tpython topology`")
-
-
-def _shared() -> Finding:
-    root = paths.shared()
-    try:
-        SharedFolder(()).own_folder()
-    except OSError as error:
-        fix = "Have everyone set TPYTHON_SHARED_DIR to one local folder with mode 1777."
-        return Finding("FAULT", "shared folder", f"{root} cannot be used: {error.strerror}.\n{fix}")
-    mode = os.stat(root).st_mode
-    if mode & 0o1007 != 0o1007 and mode & 0o1070 != 0o1070:
-        return Finding(
-            "note",
-            "shared folder",
-            f"{root} is not open to all with the sticky bit.\nRun: chmod 1777 {root}",
-        )
-    return Finding("ok", "shared folder", root)
-
-
-def _disks(chosen: Settings) -> Iterator[Finding]:
-    for about, folder in (
-        ("records", paths.home()),
-        ("workspaces", (chosen.workspace_dir or paths.workspaces())),
-    ):
-        try:
-            free = shutil.disk_usage(paths.private(folder)).free
-            with locks.holding(probe := f"{folder}/.doctor"):
-                os.unlink(probe)
-        except OSError as error:
-            yield Finding(
-                "FAULT",
-                about,
-                f"cannot write and lock in {folder}: {error.strerror}.\nSet TPYTHON_HOME.",
-            )
-            continue
-        space = f"{units.show_size(free / 2**20)} of disk space free in {folder}"
-        low = free < _LITTLE_SPACE
-        yield Finding(
-            "FAULT" if low else "ok", about, space + ".\nFree some; `tpython clean` may help." * low
-        )
-
-
-def _programs() -> Iterator[Finding]:
-    without = {
-        "taskset": "jobs need --cpu_range none",
-        "rsync": "code is copied without it, and outputs cannot be fetched.\n"
-        "Run: sudo apt install rsync, or without root: conda install rsync",
-        "git": "no commit is recorded",
-    }
-    for program, outcome in without.items():
-        if not shutil.which(program):
-            yield Finding(
-                "FAULT" if program == "taskset" else "note", program, f"not found, so {outcome}"
-            )
-
-
-def logout(etc: str = "/etc", linger: str = "/var/lib/systemd/linger") -> Finding:
-    values: dict[str, str] = {}
-    for path in (
-        f"{etc}/systemd/logind.conf",
-        *sorted(glob(f"{etc}/systemd/logind.conf.d/*.conf")),
-    ):
-        with suppress(OSError), open(path, errors="replace") as file:
-            values |= dict(re.findall(r"(?m)^\s*(Kill\w+)\s*=[ \t]*(.*?)\s*$", file.read()))
-    user = user_name(os.getuid())
-    only, spared = (
-        values.get("KillOnlyUsers", "").split(),
-        values.get("KillExcludeUsers", "root").split(),
-    )
-    kills = (
-        user in only
-        if only
-        else values.get("KillUserProcesses", "").lower() in ("yes", "true", "on", "1")
-    )
-    if not kills or user in spared:
-        return Finding("ok", "logging out", "logind's settings let jobs run on")
-    first = "" if os.path.exists(f"{linger}/{user}") else "run `loginctl enable-linger`, and "
-    return Finding(
-        "FAULT",
-        "logging out",
-        "kills your jobs here (KillUserProcesses).\nTo keep them, "
-        f"{first}work in `systemd-run --user --scope bash`.",
-    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from importlib import import_module
 
-from tpython.cli.router import VERBS
+from tpython.cli.verbs import VERBS
 from tpython.config.flags import FLAGS, GROUPS, SHORT, Flag
 
 _EXAMPLES = """\

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from tpython.base import text
-from tpython.base.errors import TpythonError
 from tpython.cli import common
 from tpython.command.split import split_verb
-from tpython.control import actions
+from tpython.servers import messages
+from tpython.servers.ask import Servers
 
 FLAGS = common.table_of()
 
@@ -16,13 +16,10 @@ def run(words: list[str]) -> int:
 
 
 def change(verb: str, words: list[str]) -> int:
-    job_ids = common.ids_named(verb, split_verb(words, FLAGS)[1])
-    wanted, done = ("held", "held") if verb == "hold" else ("queued", "released")
-    changed = actions.set_held(job_ids, verb == "hold")
-    if job_ids and not changed and all(job.state != wanted for job in actions.current(job_ids)):
-        job = next(actions.current(job_ids))
-        state = "waits in the foreground" if job.state == "queued" else f"is {job.state}"
-        state = f"has ended ({job.state})" if job.finished else state
-        raise TpythonError(f"job {job.id} {state}, so it cannot be {done}.", "See `tpython jobs`.")
-    text.say(f"{done} {text.count(changed, 'job')}.")
-    return 0
+    held = verb == "hold"
+    with Servers() as servers:
+        jobs = servers.locate(verb, split_verb(words, FLAGS)[1])
+        count = servers.change({server: messages.SetHeld(jobs[server], held) for server in jobs})
+    if count is not None:
+        text.say(f"{'held' if held else 'released'} {text.count(count, 'job')}.")
+    return servers.complain()

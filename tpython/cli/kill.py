@@ -6,13 +6,31 @@ from tpython.base import text
 from tpython.cli import common
 from tpython.command.split import split_verb
 from tpython.config import flags
-from tpython.control import actions
+from tpython.servers import messages
+from tpython.servers.ask import Servers
 
-FLAGS = common.table_of(flags.FLAGS["grace"])
+FLAGS = common.table_of(
+    flags.FLAGS["grace"], flags.switch("force", "give up on the jobs of a server that is silent")
+)
 
 
 def run(words: list[str]) -> int:
     options, bare, _ = split_verb(words, FLAGS)
-    count = actions.kill(common.ids_named("kill", bare), options.get("grace"))
-    text.say(f"stopped {text.count(count, 'job')}." if count else "that has already ended.")
-    return 0
+    with Servers() as servers:
+        jobs = servers.locate("kill", bare)
+        count = servers.change({s: messages.Kill(jobs[s], options.get("grace")) for s in jobs})
+        if count:
+            text.say(f"stopped {text.count(count, 'job')}.")
+        if not (servers.stranded or servers.silent):
+            if count == 0:
+                text.say("that has already ended.")
+        elif options.get("force"):
+            from tpython.servers.give_up import give_up
+
+            if lost := give_up(servers, bare):
+                text.say(f"gave up {text.count(lost, 'job')}. A sweep runs such points again.")
+        else:
+            code = servers.complain()
+            text.say("if that server is gone for good, add --force to give up on its jobs.")
+            return code
+    return servers.complain()

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 from tpython import __version__
-from tpython.base import text
 from tpython.base.errors import did_you_mean, usage
+from tpython.cli.verbs import VERBS
 from tpython.command import shell
 from tpython.command.split import split_launch
 from tpython.config.flags import Options
-from tpython.control import submit
-from tpython.jobs.submissions import Submission
+from tpython.control import start, submit
 from tpython.launch import resolve
-from tpython.model import Context, JobSpec, Request
 
 # What people type who know other tools.
 _MEANT = {
@@ -36,8 +34,6 @@ def run(words: Sequence[str], ddp: int) -> int:
 
 
 def _refuse_stray_word(options: Options) -> None:
-    from tpython.cli.router import VERBS
-
     word = options.get("target", "")
     if options.get("kind") != "script" or "workdir" in options or os.path.exists(word):
         return
@@ -63,31 +59,8 @@ def start_typed(typed: Options) -> int:
     with suppress(FileNotFoundError):
         here = os.getcwd()
     request, context = resolve.resolve(typed)
-    if request.host:
-        return start_elsewhere(request, context, typed)
-    return start(submit.spec_of(request, context), here)
+    if not request.host:
+        return start.start(submit.spec_of(request, context), here)
+    from tpython.servers import launch_client
 
-
-def start_elsewhere(request: Request, context: Context, typed: Options) -> int:
-    from tpython.control import errand, remote_launch
-
-    return remote_launch.start(errand.Errand(request, context, typed))
-
-
-def start(spec: JobSpec, here: str, on_commit: Callable[[Submission], object] = bool) -> int:
-    """Print, run or submit one job. The user typed the command in the directory `here`."""
-    if spec.request.prints_only:
-        print(submit.render(spec, here), end="")
-        return 0
-    receipt = submit.submit([spec], submit.SweepOptions(on_commit=on_commit))
-    if receipt.attend:
-        return receipt.attend()
-    if not spec.request.quiet:
-        text.say(receipt.words)
-    print(text.job_label(receipt.job.id), flush=True)
-    if not spec.request.wait:
-        return 0
-    from tpython.control import actions
-
-    actions.wait([receipt.job.id])
-    return actions.exit_code(next(actions.current([receipt.job.id])))
+    return launch_client.start(launch_client.RemoteLaunch(request, context, typed))

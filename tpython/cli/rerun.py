@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import os
 
-from tpython.cli import common, launch
 from tpython.command.split import split_verb
 from tpython.config import flags
-from tpython.control import rerun
+from tpython.control import rerun, start
+from tpython.jobs import records
+from tpython.servers import messages
+from tpython.servers.ask import Servers
 
 FLAGS = flags.FLAGS
 
 
 def run(words: list[str]) -> int:
     typed, bare, extra = split_verb(words, FLAGS)
-    here, job = os.getcwd(), common.one_job("rerun", bare)
-    if typed.get("host", "local") != "local" or job.request.host:
-        from tpython.cli import old_runs
+    with Servers() as servers:
+        server, selection = servers.select_one("rerun", bare)
+        earlier = server.ask(messages.GetLaunch("rerun", selection), rerun.EarlierLaunch)
+        if server.line or typed.get("host", "local") != "local" or earlier.servers:
+            from tpython.servers import launch_client
 
-        return old_runs.rerun([str(job.id)], typed, extra)
-    return launch.start(rerun.spec_from(job, typed, extra), here)
+            launch = launch_client.again(server, earlier, typed, extra)
+        else:
+            return start.start(rerun.spec_from(records.read(earlier.id), typed, extra), os.getcwd())
+    return launch()

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 
 from tpython.base import text, units
 from tpython.base.errors import usage
@@ -11,11 +10,12 @@ from tpython.cli import common
 from tpython.command.split import split_verb
 from tpython.config import flags
 from tpython.config.flags import Flag, Options, switch
-from tpython.control import actions, ids
-from tpython.jobs.records import Job
+from tpython.control import ids
 from tpython.jobs.sweep_records import SweepRecord
+from tpython.servers import messages
+from tpython.servers.ask import Server, Servers
 from tpython.sweeps import results
-from tpython.sweeps.results import Row
+from tpython.sweeps.results import PointResult
 
 FLAGS = common.table_of(
     Flag("metric", "NAME", flags.line, "a column: the last number after NAME in a log", "repeated"),
@@ -28,39 +28,45 @@ FLAGS = common.table_of(
 
 def run(words: list[str]) -> int:
     options, bare, _ = split_verb(words, FLAGS)
-    job_ids = common.ids_named("results", bare)
-    present(gather(job_ids, ids.sweep_named(bare[0]), options), options)
-    return 0
+    if options.get("json") and options.get("csv"):
+        raise usage("--json and --csv exclude each other.", "Give one of them.")
+    wanted = (options.get("metric", ()), options.get("sort", ""))
+    with Servers() as servers:
+        chosen = servers.select(bare)
+        parts = servers.each(
+            chosen, lambda s: list(s.stream(messages.GetResults(chosen[s], *wanted), PointResult))
+        )
+    if parts:
+        _present(merge(parts, ids.sweep_named(bare[0])), options)
+    return servers.complain()
 
 
-def gather(job_ids: list[int], record: SweepRecord | None, options: Options) -> list[Row]:
-    names = [*(record.metrics if record else ()), *options.get("metric", ())]
-    if job_ids and (by := options.get("sort", "seconds")) != "seconds":
-        some = results.rows(actions.current(job_ids[:: 1 + len(job_ids) // 100]), (), record)
-        names += [by] * (by not in results.keys_of(some))
-    logs: Counter[str] = Counter()
-
-    def jobs() -> Iterator[Job]:
-        for job in actions.current(job_ids):
-            logs[job.log] += bool(job.started and job.request.log_file)
-            yield job
-
-    table = list(results.rows(jobs(), list(dict.fromkeys(names)), record))
-    if names and (shared := next((log for log, users in logs.items() if users > 1), "")):
-        text.say(f"several points write to {shared}, so those that ran together may be mixed up.")
+def merge(
+    parts: Mapping[Server, list[PointResult]], record: SweepRecord | None
+) -> list[PointResult]:
+    """The rows of all stores. A sweep that was divided gets its own order back."""
+    table = [row for rows in parts.values() for row in rows]
+    if any(server.line for server in parts):
+        table = [row._replace(host=server.name) for server, rows in parts.items() for row in rows]
+    if record and record.servers:
+        names = dict.fromkeys(name for where in record.servers.values() for name in where)
+        position = {name: at for at, name in enumerate(names)}
+        table.sort(key=lambda row: position.get(row.name, len(position)))
     return table
 
 
-def present(table: list[Row], options: Options) -> None:
-    if options.get("json") and options.get("csv"):
-        raise usage("--json and --csv exclude each other.", "Give one of them.")
+def _as_json(row: PointResult) -> dict[str, object]:
+    return {name: value for name, value in row._asdict().items() if name != "host" or value}
+
+
+def _present(table: list[PointResult], options: Options) -> None:
     names = list(table[0].metrics) if table else []
     by = options.get("sort") or (options.get("descending") and next(iter(names), "seconds"))
     if by:
         table = results.in_order(table, by, descending=bool(options.get("descending")))
     keys = results.keys_of(table)
     if options.get("json"):
-        common.print_json_list("points", (row.as_json() for row in table))
+        common.print_json_list("points", map(_as_json, table))
     elif options.get("csv"):
         header = ["id", "name", *keys, "state", "seconds", *names]
         cells = (
@@ -78,7 +84,7 @@ def present(table: list[Row], options: Options) -> None:
             text.say(f"no log has a number after {name}.")
 
 
-def print_table(table: Sequence[Row]) -> None:
+def print_table(table: Sequence[PointResult]) -> None:
     """On a narrow terminal, the keys that are the same in every row go first."""
     from tpython.cli import tables
     from tpython.cli.tables import Column
@@ -88,8 +94,8 @@ def print_table(table: Sequence[Row]) -> None:
     unnamed = not all(row.values for row in table)
     columns = [
         Column("ID", right=True),
-        *[Column("POINT", least=20)] * unnamed,
-        *(Column(key, least=10, wraps=True, spare=3 * (key in same)) for key in keys),
+        *([Column("POINT", least=20)] if unnamed else []),
+        *(Column(key, least=10, wraps=True, spare=3 if key in same else 0) for key in keys),
         Column("STATE"),
         Column("TIME", right=True, spare=2),
         *(Column(name, right=True, spare=int(at > 1)) for at, name in enumerate(names)),
@@ -97,7 +103,7 @@ def print_table(table: Sequence[Row]) -> None:
     rows = (
         (
             row.label,
-            *[row.name] * unnamed,
+            *([row.name] if unnamed else []),
             *(row.values.get(key, "") for key in keys),
             tables.State(row.state),
             "" if row.seconds is None else units.show_time(row.seconds),

@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-import os
 import time
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
-from tpython.base import environment, store, units
+from tpython.base import units
+from tpython.base.errors import usage
 from tpython.base.text import printable
 from tpython.cli import common
-from tpython.cli.jobs import as_json
 from tpython.command import shell
 from tpython.command.split import split_verb
-from tpython.config.flags import Options
-from tpython.control import actions, ids
-from tpython.jobs import failures, saved_code, submissions, usage
-from tpython.jobs.records import Job
-from tpython.workspace import in_place
+from tpython.control.listing import JobDetails, Shown, SweepSummary
+from tpython.servers import ask, messages
+from tpython.servers.ask import Server, Servers
 
 FLAGS = common.table_of(common.JSON)
 _TIMES = ("submitted", "started", "ended")
@@ -27,86 +21,67 @@ _TIMES = ("submitted", "started", "ended")
 
 def run(words: list[str]) -> int:
     options, bare, _ = split_verb(words, FLAGS)
-    if len(bare) == 1 and (record := ids.sweep_named(bare[0])):
-        present_sweep(of_sweep(record.name, common.ids_named("show", bare)), options)
-        return 0
-    present(details(common.one_job("show", bare)), options)
-    return 0
+    if len(bare) > 1:
+        raise usage("show takes one job or one sweep.", "Give one id.")
+    with Servers() as servers:
+        chosen = servers.select(bare)
+        answers = servers.each(chosen, lambda s: s.ask(messages.Show(chosen[s]), Shown))
+    for server, (_, job, origin) in answers.items():
+        if job:
+            fields = common.as_json(job[0]) | common.as_json(job[1])
+            if server.line:
+                fields["fetch"] = _fetch_command(server, job[1], origin)
+            if options.get("json"):
+                common.print_json(job=fields)
+            else:
+                _print_job(fields | {"id": server.host.label(job[0].id)})
+    if sweeps := {server: shown.sweep for server, shown in answers.items() if shown.sweep}:
+        _print_sweep(bare[0], sweeps, as_json=options.get("json", False))
+    return servers.complain()
 
 
-def present(job: store.Json, options: Options) -> None:
-    if options.get("json"):
-        common.print_json(job=job)
-        return
-    for name, value in job.items():
-        if name != "env" and value not in (None, "", (), [], False):
-            label = printable(name.removesuffix("_mib").replace("_", " "))
+def _print_job(fields: dict[str, Any]) -> None:
+    for name, value in fields.items():
+        if name != "env" and value not in (None, "", [], False):
+            label = name.removesuffix("_mib").replace("_", " ")
             if lines := _in_words(name, value):
                 print(f"{label:<16}" + f"\n{'':<16}".join(map(printable, lines)))
 
 
-def of_sweep(name: str, job_ids: list[int]) -> store.Json:
-    counts: Counter[str] = Counter()
-
-    def counted() -> Iterator[Job]:
-        for job in actions.current(job_ids):
-            counts[job.state] += 1
-            yield job
-
-    causes = [{"cause": why, "jobs": jobs} for why, jobs in failures.grouped(counted())]
-    return {"name": name, "counts": dict(counts), "causes": causes}
-
-
-def present_sweep(sweep: store.Json, options: Options) -> None:
-    if options.get("json"):
-        common.print_json(sweep=sweep)
+def _print_sweep(name: str, parts: dict[Server, SweepSummary], *, as_json: bool) -> None:
+    counts, causes = common.merge_summaries(parts)
+    if as_json:
+        groups = [{"cause": why, "jobs": jobs} for why, jobs in causes]
+        common.print_json(sweep={"name": name, "counts": counts, "causes": groups})
         return
     from tpython.cli import tables
     from tpython.cli.tables import Column
 
-    counts = ", ".join(f"{number:,} {state}" for state, number in sweep["counts"].items())
-    print(printable(f"sweep {sweep['name']}: {counts or 'no job is left'}"), flush=True)
-    tables.print_rows(
-        (
-            Column("FAILED", right=True),
-            Column("SEE JOB", right=True),
-            Column("CAUSE", least=30, wraps=True),
-        ),
-        ((f"{len(c['jobs']):,}", str(c["jobs"][0]), c["cause"]) for c in sweep["causes"]),
+    states = ", ".join(f"{number:,} {state}" for state, number in counts.items())
+    print(printable(f"sweep {name}: {states or 'no job is left'}"), flush=True)
+    columns = (
+        Column("FAILED", right=True),
+        Column("SEE JOB", right=True),
+        Column("CAUSE", least=30, wraps=True),
     )
+    tables.print_rows(columns, ((f"{len(jobs):,}", str(jobs[0]), why) for why, jobs in causes))
 
 
-def details(job: Job) -> store.Json:
-    submission = submissions.read(job.submission)
-    workspace, request = submission.workspace, job.request
+def _fetch_command(server: Server, job: JobDetails, origin: str) -> str | None:
+    """It overwrites no file here. None if the job ran in our own folder."""
+    from tpython.servers.ssh import bootstrap
 
-    edits = f"{submission.folder}/edits.diff"
-    with suppress(OSError):
-        saved_code.record_edits(submission, any_size=True)
-    with suppress(OSError):
-        if workspace and workspace.in_place and not job.finished:
-            in_place.export_code(workspace)
-
-    return as_json(job) | {
-        "sweep": submission.sweep or None,
-        "command": request.command,
-        "argv": job.argv,
-        "cwd": submission.context.cwd,
-        **{name: getattr(job, name) or None for name in _TIMES},
-        "attempts": job.attempts,
-        "peak_gpu_mem_mib": job.peak_gpu_mem,
-        "usage": usage.read(job)[0]._asdict(),
-        "after": [job_id for job_id in job.after if job_id not in job.after_any],
-        "after_any": job.after_any,
-        "experiment": job.program.experiment or None,
-        "commit": (workspace and workspace.commit) or None,
-        "dirty": bool(workspace and workspace.commit and workspace.dirty),
-        "edits": edits if os.path.exists(edits) and os.path.getsize(edits) else None,
-        "changed_configs": job.changed_configs,
-        "workspace": workspace.code if workspace and os.path.exists(workspace.code) else None,
-        "folder": job.folder,
-        "env": environment.split_secrets(submission.context.env)[0],
-    }
+    if not origin and server.identity.store == Server(ask.LOCAL).identity.store:
+        return None
+    here, there = origin or ".", job.experiment or job.cwd
+    options = ["-as", "--ignore-existing", "--exclude=.git", "--exclude=__pycache__"]
+    if job.experiment:
+        inside = there.startswith(f"{job.cwd}/")
+        here += there.removeprefix(job.cwd) if inside else f"/{there.rpartition('/')[2]}"
+        options.append("--mkpath")
+    target = here if here.startswith((".", "/")) else f"./{here}"
+    source = f"{server.name}:{there}/"
+    return shell.join(["rsync", *options, *bootstrap.rsync_options(), source, f"{target}/"])
 
 
 def _in_words(name: str, value: Any) -> list[str]:

@@ -15,7 +15,7 @@ STEPS = {
     "finish": ("cli.step", "_finish"),
     "finish_unfrozen": ("cli.step", "_finish_unfrozen"),
     "complete": ("cli.step", "_complete"),
-    "serve": ("cli.serve", "run"),
+    "serve": ("servers.serve", "run"),
     "dispatch": ("backends.local.dispatcher", "serve"),
     "starting": ("backends.slurm.node", "starting"),
     "ended": ("backends.slurm.node", "ended"),

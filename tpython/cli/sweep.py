@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+import signal
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
-from tpython.base import store, text
-from tpython.base.errors import usage
+from tpython.base import text
+from tpython.base.errors import CANNOT_START, usage
 from tpython.cli import common
 from tpython.command import shell
 from tpython.command.split import split_verb
-from tpython.config import flags, settings
+from tpython.config import flags
 from tpython.config.files import read_text
 from tpython.config.flags import Flag, Options, switch
-from tpython.control import actions, submit
-from tpython.control.rerun import environment_of
-from tpython.jobs import notify, saved_code, spread_records, submissions, sweep_records
-from tpython.jobs.sweep_records import SweepRecord
+from tpython.control.submit import render
+from tpython.jobs import submissions, sweep_records
 from tpython.model import Request
-from tpython.sweeps import file, grid
-from tpython.sweeps import submit as points
+from tpython.process import signals
+from tpython.servers import messages, sweep
+from tpython.servers.ask import Server, Servers, SweepRun
+from tpython.sweeps import points, resume, submit
+from tpython.sweeps.points import Progress
 from tpython.sweeps.submit import Order
 
 
@@ -41,114 +45,50 @@ _OWN = common.table_of(
     Flag("resume", "NAME", flags.line, "from the stored specification and code"),
 )
 FLAGS = flags.FLAGS | _OWN
-_NOT_STORED = (
-    "list",
-    "again",
-    "archive",
-    "resume",
-    "wait",
-    "hold",
-    "after",
-    "after_any",
-    "reservation",
-    "notify",
-    "workdir",
-    "fresh_code",
-    "host",
-    "env",
-)
 
 
 def run(words: list[str]) -> int:
     options, bare, extra = split_verb(words, FLAGS)
-    if len(bare) != ("resume" not in options):
+    if len(bare) != (0 if "resume" in options else 1):
         raise usage(
             "sweep takes one FILE, or --resume NAME.", "Arguments for every point go after --."
         )
-    if "resume" in options:
-        if (spread := spread_records.find(options["resume"])) or "host" in options:
-            from tpython.cli import spread as several
-
-            return several.resume(spread, options, extra)
-        order = resumed(sweep_records.find(options["resume"]), options, extra)
-    else:
-        order = order_of(options, bare[0], read_text(bare[0]), extra)
-        if host := _servers(order, options):
-            from tpython.cli import spread as several
-
-            return several.start(order, host, options)
-    order = order._replace(typed=order.typed | {"host": ""})
-    if options.get("list"):
-        for spec in points.specs(order):
-            print(_command(spec.request))
-        if order.sweep.advice:
+    order = submit.order_of(options, bare[0], read_text(bare[0]), extra) if bare else None
+    if any(options.get(name) for name in ("list", "basic", "taskset_debug")):
+        _print(order or resume.order_of(sweep.to_resume(options), options, extra), options)
+        return 0
+    with Servers() as servers:
+        started = (
+            sweep.run(servers, order, options) if order else sweep.resume(servers, options, extra)
+        )
+        several = sum(part.jobs for part in started.submitted.values()) > 1
+        if order and order.sweep.advice and several and order.max_parallel != 1:
             text.say(order.sweep.advice)
-        return 0
-    if order.typed.get("basic") or order.typed.get("taskset_debug"):
-        here = os.getcwd()
-        for spec in points.specs(order):
-            print(submit.render(spec, here), end="")
-        return 0
-    record = points.run(order)
-    if not (options.get("wait") or options.get("archive") or order.sweep.launch.get("wait")):
-        print(text.printable(record.name))
-        return 0
-    from tpython.cli import progress
-
-    jobs = progress.follow(record, extra, quiet=bool(options.get("quiet")))
+        servers.errors.update(started.failures)
+        code = servers.complain()
+        if not options.get("quiet"):
+            _report(started)
+        if not (options.get("wait") or options.get("archive") or started.file_waits):
+            print(text.printable(started.name))
+            return code
+        outcome = _follow(servers, started, extra, quiet=options.get("quiet", False))
     if options.get("archive"):
         from tpython.sweeps import archive
 
-        print(archive.write(record, sweep_records.variant(extra), jobs))
-    return int(any(map(actions.exit_code, jobs)))
+        record = sweep_records.read(started.name, started.root)
+        print(archive.pack(record, sweep_records.variant(extra)))
+    return code or outcome
 
 
-def _servers(order: Order, options: Options) -> str:
-    """The value of --host. A sweep that has been on other servers must ask them, even without."""
-    if any(options.get(name) for name in ("list", "basic", "taskset_debug")):
-        return ""
-    given = flags.overlay(order.sweep.launch, order.typed)
-    cwd = os.path.realpath(os.path.expanduser(given.get("workdir", ".")))
-    host = str((settings.load(cwd).launch | given).get("host", "local"))
-    is_spread = spread_records.read(order.sweep.name, settings.project_root(cwd))
-    return host if host != "local" or is_spread else ""
-
-
-def order_of(options: Options, path: str, content: str, extra: Sequence[str]) -> Order:
-    stored = {name: value for name, value in options.items() if name not in _NOT_STORED}
-    kept = notify.without_urls(content)
-    return Order(
-        file.read(content, path, grid.choice_of(options, extra)),
-        {name: value for name, value in options.items() if name not in _OWN},
-        tuple(extra),
-        {"file": os.path.abspath(path), "text": kept, "options": stored},
-        again=options.get("again", False),
-        max_parallel=options.get("max_parallel", 0),
-        file_is_secret=kept != content,
-    )
-
-
-def resumed(record: SweepRecord | None, options: Options, extra: Sequence[str]) -> Order:
-    name = options["resume"]
-    if not record or not (
-        given := record.runs.get(sweep_records.variant(extra)) or record.runs.get("")
-    ):
-        how = " with these extra arguments" if record else ""
-        raise usage(f"no sweep {name} has been run{how}.", "Start it with: tpython sweep FILE")
-    with store.understanding(f"the record of the sweep {name}"):
-        submission = submissions.read(given["submission"])
-        before = {key: store.frozen(value) for key, value in given["options"].items()}
-        order = order_of(flags.overlay(before, options), given["file"], given["text"], extra)
-    saved = None
-    if submission.workspace and not options.get("fresh_code"):
-        saved = saved_code.to_restore(submission, f"the sweep {name}")
-        if changed := saved_code.changed_since(submission):
-            text.say(
-                f"the code has changed since ({text.some(changed, 3)}); the stored code runs, "
-                "unless you add --fresh_code."
-            )
-    typed = order.typed | {"workdir": submission.context.cwd}
-    return order._replace(typed=typed, saved=saved, env=environment_of(submission))
+def _print(order: Order, options: Options) -> None:
+    here = os.getcwd()
+    for spec in submit.specs(order._replace(typed=order.typed | {"host": ""})):
+        if options.get("list"):
+            print(_command(spec.request))
+        else:
+            print(render(spec, here), end="")
+    if options.get("list") and order.sweep.advice:
+        text.say(order.sweep.advice)
 
 
 def _command(request: Request) -> str:
@@ -157,3 +97,102 @@ def _command(request: Request) -> str:
     start = {"module": ["-m"], "exec": ["exec"]}.get(request.kind, [])
     program = f"tpython_ddp{request.ddp}" if request.ddp else "tpython"
     return shell.join([program, *request.python_flags, *start, request.target, *request.args])
+
+
+def _report(started: SweepRun) -> None:
+    new = {server: part for server, part in started.submitted.items() if part.jobs}
+    ranges = [
+        server.host.label(
+            f"{part.first_id}-{part.first_id + part.jobs - 1}" if part.jobs > 1 else part.first_id
+        )
+        for server, part in new.items()
+    ]
+    parts = ["nothing to run"]
+    if count := sum(part.jobs for part in new.values()):
+        jobs = "job" if count == 1 else "jobs"
+        parts = [f"{text.count(count, 'point')} submitted as {jobs} {', '.join(ranges)}"]
+    if started.succeeded:
+        parts.append(f"{started.succeeded:,} already succeeded")
+    if started.active:
+        parts.append(f"{started.active:,} still queued, held or running")
+    text.say(f"sweep {started.name}: {'; '.join(parts)}.")
+
+
+def _follow(servers: Servers, started: SweepRun, extra: Sequence[str], *, quiet: bool) -> int:
+    """Wait until the points have ended or been held, and print how. Returns the exit code."""
+    name, variant, ended = started.name, sweep_records.variant(extra), Counter[Server]()
+
+    def follow(server: Server) -> Progress:
+        root, names = server.place_of(started.root), started.to_follow[server]
+        request = messages.FollowPoints(name, root, variant, names, started.total)
+        progress = Progress(0)
+        for progress in server.stream(request, Progress):
+            ended[server] = progress.ended
+            show(sum(list(ended.values())))
+        return progress
+
+    try:
+        with _bar(name, started.total, quiet) as show:
+            parts = servers.each(started.to_follow, follow)
+    except signals.Stopped as stop:
+        if stop.number != signal.SIGHUP:  # After a hang-up, the sweep goes on.
+            signals.raise_on_ending()
+            again = shell.join([name, "--", *extra] if extra else [name])
+            text.say(f"stopping the sweep. `tpython sweep --resume {again}` continues it.")
+            sweep.stop(started)
+        raise
+    _close(started, parts, quiet=quiet)
+    if code := servers.complain():
+        return code
+    if not all(part.succeeded for part in parts.values()):
+        return 1
+    return CANNOT_START if started.left_alone else 0
+
+
+@contextmanager
+def _bar(name: str, total: int, quiet: bool) -> Iterator[Callable[[int], object]]:
+    if quiet or not os.isatty(2):
+        yield lambda done: None
+        return
+    from rich import progress
+
+    from tpython.cli import tables
+
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeElapsedColumn(),
+        progress.TimeRemainingColumn(),
+        progress.TextColumn("left"),
+    )
+    with progress.Progress(
+        *columns, console=tables.console(stderr=True), transient=True, speed_estimate_period=1e9
+    ) as display:
+        task = display.add_task(text.printable(name), total=total)
+        yield lambda done: display.update(task, completed=done)
+
+
+def _close(started: SweepRun, parts: dict[Server, Progress], *, quiet: bool) -> None:
+    """Print the closing table, the counts, and the most frequent causes."""
+    name = started.name
+    counts, causes = common.merge_summaries({s: p.summary for s, p in parts.items() if p.summary})
+    if not quiet:
+        from tpython.cli import results
+
+        record = sweep_records.read(name, started.root)
+        table = results.merge({server: part.rows or [] for server, part in parts.items()}, record)
+        results.print_table(table[: points.MOST_ROWS])
+        print(end="", flush=True)
+        outcomes = ("succeeded", "failed", "killed", "lost", "skipped")
+        summary = ", ".join(f"{counts[state]:,} {state}" for state in outcomes if state in counts)
+        lines = [f"sweep {name}: {summary or 'nothing ran'}."]
+        lines += [f"{len(ids):,} like job {ids[0]}: {why}" for why, ids in causes[:5]]
+        if causes:
+            lines.append(f"See `tpython logs {shell.quote(name)} --failed`.")
+        text.say("\n".join(lines))
+    if held := counts.get("held"):
+        text.say(
+            f"{submissions.BRAKE_REASON}, so {held:,} more are held.\n"
+            f"Mend the cause and run it again, or go on with `tpython release {name}`."
+        )

@@ -60,51 +60,43 @@ def plain(words: object, style: str = "") -> Text:
     return Text("\n".join(map(printable, str(words).split("\n"))), style=style)
 
 
-def fit(
-    columns: Sequence[Column], natural: Sequence[int], room: int, empty: Sequence[int] = ()
-) -> dict[int, int]:
-    """The width of each column that is shown, by its position. The `empty` are left out first."""
-    widths = {at: min(natural[at], c.least or _UNLIMITED) for at, c in enumerate(columns)}
+def _shown(columns: Sequence[Column], rows: Sequence[Sequence[object]], room: int) -> list[int]:
+    """The positions of the columns to show. Empty ones are left out first, and then spare ones."""
+    natural = {
+        at: max(cell_len(line) for cell in cells for line in str(cell).split("\n"))
+        for at, cells in enumerate(zip((column.name for column in columns), *rows, strict=True))
+    }
+    least = {at: min(width, columns[at].least or width) for at, width in natural.items()}
+    shown = list(natural)
 
-    def left() -> int:
-        return room - sum(widths.values()) - _GAP * (len(widths) - 1)
+    def fits(widths: dict[int, int]) -> bool:
+        return sum(widths[at] + _GAP for at in shown) - _GAP <= room or len(shown) == 1
 
-    for at in empty:
-        if sum(natural[at] + _GAP for at in widths) - _GAP > room and len(widths) > 1:
-            del widths[at]
-    for at in sorted(widths, key=lambda at: (columns[at].spare, at), reverse=True):
-        if left() < 0 and columns[at].spare:
-            del widths[at]
-    while left() < 0 and max(widths.values()) > 4:
-        widths[max(widths, key=widths.__getitem__)] -= 1
-    if sum(natural[at] - widths[at] for at in widths) <= left():
-        return {at: natural[at] for at in widths}
-    while left() > 0:
-        short = (at for at in widths if widths[at] < natural[at])
-        widths[min(short, key=lambda at: widths[at] / (columns[at].least or 1))] += 1
-    return widths
+    for at in natural:
+        if rows and not any(str(row[at]) for row in rows) and not fits(natural):
+            shown.remove(at)
+    for at in sorted(shown, key=lambda at: (columns[at].spare, at), reverse=True):
+        if columns[at].spare and not fits(least):
+            shown.remove(at)
+    return shown
 
 
-def table(columns: Sequence[Column], rows: Iterable[Sequence[object]]) -> Table:
-    cells = [[plain(column.name) for column in columns], *(list(map(plain, row)) for row in rows)]
-    natural = [
-        max(cell_len(line) for cell in column for line in cell.plain.split("\n"))
-        for column in zip(*cells, strict=True)
-    ]
-    empty = [at for at in range(len(columns)) if not any(row[at].plain for row in cells[1:])]
-    widths = fit(columns, natural, console().width, empty if cells[1:] else ())
+def table(columns: Sequence[Column], rows: Sequence[Sequence[object]]) -> Table:
+    """rich narrows the widest of the columns that may shrink."""
+    shown = _shown(columns, rows, console().width)
     grid = Table(box=None, pad_edge=False, padding=(0, _GAP // 2), header_style="bold")
-    for at, width in widths.items():
-        cut = columns[at].least and not columns[at].wraps
+    for name, right, least, wraps, _ in (columns[at] for at in shown):
         grid.add_column(
-            cells[0][at],
-            justify="right" if columns[at].right else "left",
-            max_width=width,
-            no_wrap=bool(cut),
-            overflow="ellipsis" if cut else "fold",
+            plain(name),
+            justify="right" if right else "left",
+            no_wrap=not least,
+            overflow="fold" if wraps else "ellipsis",
         )
-    for row in cells[1:]:
-        grid.add_row(*(row[at] for at in widths))
+    for row in rows:
+        cells = [plain(row[at]) for at in shown]
+        for at, cell in zip(shown, cells, strict=True):
+            cell.no_wrap = not columns[at].wraps
+        grid.add_row(*cells)
     return grid
 
 
@@ -115,13 +107,11 @@ def print_rows(columns: Sequence[Column], rows: Iterable[Sequence[str]]) -> bool
     if first and len(first) <= _MOST_FITTED and console().width != _UNLIMITED:
         console().print(table(columns, first))
     elif first:  # Plain lines, as wide as the first ones.
-        names = [column.name for column in columns]
-        natural = [max(map(len, column)) for column in zip(names, *first, strict=True)]
-        widths = fit(columns, natural, console().width)
+        names, shown = [c.name for c in columns], _shown(columns, first, console().width)
+        widths = [max(map(len, column)) for column in zip(names, *first, strict=True)]
         for row in chain([names], first, rest):
             cells = (
-                (row[at].rjust if columns[at].right else row[at].ljust)(width)
-                for at, width in widths.items()
+                (row[at].rjust if columns[at].right else row[at].ljust)(widths[at]) for at in shown
             )
             print(printable((" " * _GAP).join(cells)).rstrip())
     return bool(first)

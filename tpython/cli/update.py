@@ -9,6 +9,8 @@ from tpython.command.split import split_verb
 from tpython.config import flags
 from tpython.config.flags import Flag
 from tpython.control import update
+from tpython.servers import ask, messages
+from tpython.servers.ask import Servers
 
 FLAGS = common.table_of(
     *(flags.FLAGS.get(name, common.MAX_PARALLEL) for name in update.FLAG_NAMES),
@@ -18,15 +20,20 @@ FLAGS = common.table_of(
 
 def run(words: list[str]) -> int:
     changes, bare, _ = split_verb(words, FLAGS)
-    job_ids = common.ids_named("update", bare)
     if not changes or ("for" in changes and len(changes) > 1):
         raise usage(
             "update needs flags for waiting work, or --for alone for a reservation.",
             f"The flags are {update.LISTED}.",
         )
-    if "for" in changes:
-        update.extend(job_ids, changes["for"])
+    with Servers() as servers:
+        jobs = servers.locate("update", bare)
+        own = dict.fromkeys(jobs, changes)
+        if "max_parallel" in changes and len(jobs) > 1:
+            shares = ask.share_out(changes["max_parallel"], dict.fromkeys(jobs, 1), list(jobs))
+            own = {server: changes | {"max_parallel": shares[server]} for server in jobs}
+        count = servers.change({s: messages.Update(jobs[s], own[s]) for s in jobs})
+    if count is not None and "for" in changes:
         text.say(f"reserved for {units.show_time(changes['for'])} from now.")
-    else:
-        text.say(f"changed {text.count(update.update(job_ids, changes), 'waiting job')}.")
-    return 0
+    elif count is not None:
+        text.say(f"changed {text.count(count, 'waiting job')}.")
+    return servers.complain()

@@ -13,6 +13,10 @@ from tpython.model import PRIORITIES, Request
 
 GPU_CHOICES = ("gpus", "strip_gpus", "ngpus")
 Options = dict[str, Any]
+# What parsed flags may hold when they come from a file or from another server.
+FlagValues = dict[
+    str, str | bool | int | float | tuple[str, ...] | tuple[tuple[str, str], ...] | None
+]
 
 
 class Flag(NamedTuple):

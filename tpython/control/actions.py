@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 
 from tpython.backends import lookup, protocol
@@ -128,8 +128,13 @@ def _changes_with(job: Job, held: bool) -> bool:
     return job.state == ("queued" if held else "held")
 
 
-def wait(job_ids: Sequence[int], progress: Callable[[list[int]], bool] | None = None) -> None:
-    """Wait until all have ended, or until `progress`, which is given the others, returns True."""
+def wait(job_ids: Sequence[int]) -> None:
+    for _ in while_unfinished(job_ids, longest_pause=0.5):
+        pass
+
+
+def while_unfinished(job_ids: Sequence[int], longest_pause: float) -> Iterator[list[int]]:
+    """Yield those that have not ended, again and again, until all have."""
     left, started, checked, pause = list(job_ids), time.monotonic(), -1e9, 0.0
     while True:
         # Looking closer finds a job whose keeper died, or which was cancelled from outside.
@@ -139,12 +144,11 @@ def wait(job_ids: Sequence[int], progress: Callable[[list[int]], bool] | None = 
             checked = time.monotonic()
             pause = min(5 * slowest, 1 + (checked - started) / 20)
         active = set(records.all_active())
-        if not (left := [job_id for job_id in left if job_id in active]) or (
-            progress and progress(left)
-        ):
+        if not (left := [job_id for job_id in left if job_id in active]):
             return
+        yield left
         waited = time.monotonic() - started
-        time.sleep(min(0.05 if progress else 0.5, 0.01 + waited / 50) + len(left) / 50_000)
+        time.sleep(min(longest_pause, 0.01 + waited / 50) + len(left) / 50_000)
 
 
 def exit_code(job: Job) -> int:

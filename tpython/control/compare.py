@@ -12,6 +12,7 @@ from tpython.base import environment, text
 from tpython.base.errors import TpythonError
 from tpython.command import shell
 from tpython.config import flags
+from tpython.control.ids import JobSelection
 from tpython.jobs import notify, saved_code, submissions
 from tpython.jobs.records import Job
 from tpython.jobs.submissions import Submission
@@ -23,32 +24,32 @@ _OF_THE_SHELL = ("_", "SHLVL", "OLDPWD", "PWD")
 _ASSIGNMENT = r"""([\w.-]+)(["']?(?:: ?str)?\]?[ \t]*[:=][ \t]*)("[^"\n]*"|'[^'\n]*'%s)"""
 
 
-class Run(NamedTuple):
+class ComparedRun(NamedTuple):
     """What is compared of a job. `no_code` says why it has no `files`, if it has none."""
 
+    id: int
     arguments: dict[str, str]
     variables: dict[str, str]
-    files: dict[str, bytes]
+    files: Mapping[str, bytes] = {}
     root: str = ""
     no_code: str = ""
 
 
-def run_of(job: Job, *, with_code: bool = True) -> Run:
-    submission = submissions.of(job)
-    run = Run(_arguments(job, submission), _variables(submission), {})
-    if not with_code:
-        return run
+def run_of(selection: JobSelection) -> ComparedRun:
+    job = selection.one_job("diff")
+    submission, label = submissions.of(job), text.job_label(job.id)
+    run = ComparedRun(job.id, _arguments(job, submission), _variables(submission), {})
     try:
-        root = saved_code.to_restore(submission, f"job {job.id}").root
+        root = saved_code.to_restore(submission, f"job {label}").root
         return run._replace(files=saved_code.read(submission), root=root)
     except FileNotFoundError:
-        return run._replace(no_code=f"the code of job {job.id} is no longer kept whole.")
+        return run._replace(no_code=f"the code of job {label} is no longer kept whole.")
     except TpythonError as error:
         return run._replace(no_code=error.cause)
 
 
-def with_today(run: Run) -> Iterator[bytes]:
-    saved, root = run.files, run.root
+def with_today(run: ComparedRun) -> Iterator[bytes]:
+    saved, root = dict(run.files), run.root
     changes: dict[str, tuple[bytes | None, bytes | None]] = dict(
         saved_code.differences(saved, root)
     )
@@ -60,14 +61,14 @@ def with_today(run: Run) -> Iterator[bytes]:
         yield from _patch(name, then, now)
 
 
-def two_runs(one: Run, other: Run) -> Iterator[bytes]:
+def two_runs(one: ComparedRun, other: ComparedRun) -> Iterator[bytes]:
     yield from _section("arguments", one.arguments, other.arguments)
     yield from _section("environment", one.variables, other.variables)
     if why := one.no_code or other.no_code:
         text.say(f"{why} So the code is not compared.")
         return
     then, now = one.files, other.files
-    for name in sorted(name for name in then | now if then.get(name) != now.get(name)):
+    for name in sorted(name for name in {*then, *now} if then.get(name) != now.get(name)):
         sides = [_without_secrets(name, files.get(name)) for files in (then, now)]
         if sides[0] == sides[1] or kinds.is_secret(os.path.basename(name)):
             yield f"{text.printable(name)} differs in a secret\n".encode()
@@ -116,7 +117,7 @@ def _mask_text(content: str, *, unquoted: bool) -> str:
         return found[1] + found[2] + _HIDDEN if secret else found[0]
 
     content = re.sub(r"(://[^/\s@:]*:)[^/\s@]*@", rf"\1{_HIDDEN}@", content)
-    pattern = _ASSIGNMENT % (r"|[^\s,{\[\"']+" * unquoted)
+    pattern = _ASSIGNMENT % (r"|[^\s,{\[\"']+" if unquoted else "")
     if unquoted:  # A shell line's flags too.
         content = re.sub(r"(--[\w-]+)( +)([^\s-]\S*)", hide, content)
     return re.sub(rf"(?<![\w.-]){pattern}", hide, content)

@@ -5,15 +5,54 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from tpython.base import paths
+from tpython.base import paths, store
 from tpython.base.errors import did_you_mean, usage
-from tpython.control import actions
 from tpython.jobs import records
 
 if TYPE_CHECKING:
     from tpython.jobs.sweep_records import SweepRecord
+
+
+class JobSelection(NamedTuple):
+    """Some jobs of one store: its words for them, and sweeps by their name and project."""
+
+    words: tuple[str, ...] = ()
+    sweeps: tuple[tuple[str, str], ...] = ()
+
+    def ids(self, verb: str) -> list[int]:
+        from tpython.jobs import changes
+
+        if not (self.words or self.sweeps):
+            fix = "Give its id, `last`, or a sweep's name. `tpython jobs` lists them."
+            raise usage(f"{verb} needs a job.", fix)
+        changes.revive()
+        points = (job_id for record in self._records() for job_id in points_of(record))
+        return list(dict.fromkeys([*resolve(self.words), *points]))
+
+    def one_job(self, verb: str) -> records.Job:
+        from tpython.control import actions
+
+        if len(found := self.ids(verb)) != 1:
+            words = " ".join([*self.words, *(name for name, _ in self.sweeps)])
+            cause = f"{verb} takes one job, and {words} stands for {len(found)}."
+            raise usage(cause, "Give an id from `tpython jobs --json`.")
+        return next(actions.current(found))
+
+    def first_sweep(self) -> SweepRecord | None:
+        """The sweep that it starts with, if it does."""
+        return sweep_named(self.words[0]) if self.words else next(iter(self._records()), None)
+
+    def _records(self) -> list[SweepRecord]:
+        if not self.sweeps:
+            return []
+        from tpython.jobs import sweep_records
+
+        return [
+            sweep_records.read(name, os.path.realpath(os.path.expanduser(root)))
+            for name, root in self.sweeps
+        ]
 
 
 def resolve(words: Iterable[str]) -> list[int]:
@@ -36,9 +75,25 @@ def is_id(word: str) -> bool:
 
 
 def _last() -> int:
+    """This machine's newest job, or if it has none, that of a container that this one replaces."""
+    from tpython.backends import protocol
+    from tpython.jobs import recovery
+
+    newest_elsewhere = None
     for job_id in range(records.last_id(), 0, -1):
-        if os.path.isdir(paths.job(job_id)):
+        try:
+            job = records.read(job_id)
+        except FileNotFoundError:  # It was removed, or its launch is still freezing the code.
+            continue
+        except store.UnreadableError:
             return job_id
+        if not (job.finished or records.is_active(job) or records.read(job_id).finished):
+            continue
+        if job.host in protocol.reachable_hosts():
+            return job_id
+        newest_elsewhere = newest_elsewhere or job
+    if newest_elsewhere and recovery.is_abandoned(newest_elsewhere):
+        return newest_elsewhere.id
     raise usage("there is no job yet.", "Start one: see `tpython --help`.")
 
 
@@ -63,6 +118,7 @@ def points_of(record: SweepRecord) -> list[int]:
 
 
 def _range(word: str) -> list[int]:
+    from tpython.control import actions
     from tpython.jobs import sweep_records
 
     if ends := re.fullmatch(r"(\d{1,12})-(\d{1,12})", word, re.ASCII):

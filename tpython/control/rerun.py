@@ -4,22 +4,19 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from tpython.base import environment, text
-from tpython.base.errors import TpythonError
 from tpython.command import shell
 from tpython.config import flags
 from tpython.config.flags import Options
+from tpython.control.ids import JobSelection
 from tpython.control.submit import spec_of
 from tpython.jobs import saved_code, submissions
 from tpython.jobs.records import Job
 from tpython.jobs.submissions import Submission
 from tpython.launch import resolve
 from tpython.model import Env, JobSpec, Request
-
-if TYPE_CHECKING:
-    from tpython.backends.ssh.parcel import Parcel
 
 # How one submission was timed, and what it overrode, do not carry over to the next.
 _ONCE = (
@@ -54,22 +51,17 @@ def with_extra(before: Options, extra: Sequence[str]) -> Options:
     return before | {"args": tuple(f"{c} {shell.join(extra)}".rstrip() for c in before["args"])}
 
 
-def code_of(job: Job) -> Parcel:
-    """Its saved code, to send to another machine. A job that had none has an empty root."""
-    from tpython.backends.ssh import parcel
-    from tpython.workspace import snapshot
+class EarlierLaunch(NamedTuple):
+    """What it takes to run a job again on another machine. `servers` are those of its nodes."""
 
-    submission = submissions.of(job)
-    if not submission.workspace:
-        return parcel.Parcel("", {})
-    saved = saved_code.to_restore(submission, f"job {job.id}")
-    if not saved.snapshot:
-        files = {name: (content, False) for name, content in saved_code.read(submission).items()}
-    elif (taken := snapshot.read(saved.snapshot)).missing():
-        raise TpythonError(f"the code of job {job.id} is no longer kept whole.")
-    else:
-        files = parcel.read_files(taken.copies())
-    return parcel.Parcel(saved.root, files, (), saved.commit, saved.dirty, is_todays=False)
+    id: int
+    request: Request
+    servers: str
+
+
+def earlier_launch(verb: str, selection: JobSelection) -> EarlierLaunch:
+    job = selection.one_job(verb)
+    return EarlierLaunch(job.id, Request(**flags_of(job, ())), job.request.host)
 
 
 def spec_from(job: Job, typed: Options, extra: Sequence[str]) -> JobSpec:
@@ -78,7 +70,7 @@ def spec_from(job: Job, typed: Options, extra: Sequence[str]) -> JobSpec:
     if any(name in typed for name in flags.GPU_CHOICES) and "gpus" not in typed:
         before["gpus_at"] = None
     reuses = not typed.get("fresh_code") and typed.get("new_dir", request.new_dir)
-    saved = saved_code.to_restore(submission, f"job {job.id}") if reuses else None
+    saved = saved_code.to_restore(submission, f"job {text.job_label(job.id)}") if reuses else None
     env = None if "shell" in typed or "conda_env" in typed else environment_of(submission)
     return spec_of(*resolve.resolve(typed, inherited=before, env=env), saved)
 

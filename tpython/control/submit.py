@@ -12,7 +12,7 @@ from tpython.base import paths, runtime, text
 from tpython.base.errors import TpythonError, usage
 from tpython.jobs.submissions import Submission
 from tpython.launch import check_program, resolve
-from tpython.model import Context, JobSpec, Program, Request, Workspace
+from tpython.model import Context, Env, JobSpec, Program, Request, Workspace
 
 if TYPE_CHECKING:
     from tpython.jobs.records import Job
@@ -42,11 +42,10 @@ def _jobs(words: Sequence[str]) -> Iterable[Job]:
     if not words:
         return ()
     from tpython.control import actions, ids
-    from tpython.jobs import spread_records
 
     for word in words:
-        spread = not (word == "last" or ids.is_id(word)) and spread_records.find(word)
-        if spread and (others := [name for name in spread.servers if name != "local"]):
+        if (record := ids.sweep_named(word)) and record.is_divided:
+            others = record.other_servers or ["a server that was given up"]
             raise usage(
                 f"the sweep {word} has points on {text.some(others)}, and a job can only wait "
                 "for jobs of its own server.",
@@ -63,7 +62,7 @@ def _reservation(word: str) -> int:
         raise usage(f"job {word} is no reservation.", fix)
     if job.state != "running" or job.host != paths.hostname():
         why = "has ended" if job.finished else "is not in force on this machine"
-        raise TpythonError(f"reservation {job.id} {why}.", fix)
+        raise TpythonError(f"reservation {text.job_label(job.id)} {why}.", fix)
     return job.id
 
 
@@ -71,6 +70,11 @@ def render(spec: JobSpec, here: str) -> str:
     """What --basic or --taskset_debug prints. Nothing is created or reserved."""
     program = check_program.check(spec)()
     return submitter_for(spec.request).render(spec._replace(program=program), here)
+
+
+def shell_command(spec: JobSpec) -> tuple[list[str], Env]:
+    """The command and environment of an interactive shell with the job's resources."""
+    return submitter_for(spec.request).shell_command(spec)
 
 
 def submit(specs: Iterable[JobSpec], sweep: SweepOptions | None = None) -> Receipt:

@@ -18,8 +18,8 @@ from tpython.jobs.records import UNFINISHED, Job
 from tpython.jobs.submissions import Submission
 
 ALLOWED = {
-    "queued": {"held", "running", "failed", "killed", "skipped"},
-    "held": {"queued", "killed", "skipped"},
+    "queued": {"held", "running", "failed", "killed", "lost", "skipped"},
+    "held": {"queued", "killed", "lost", "skipped"},
     "running": {"queued", "held", "succeeded", "failed", "killed", "lost", "skipped"},
 }
 

@@ -24,6 +24,24 @@ class SweepRecord(NamedTuple):
     points: dict[str, dict[str, int]]
     current: tuple[int, ...] = ()  # The jobs of the points that the latest run chose.
     metrics: tuple[str, ...] = ()
+    # For a sweep that was divided among servers, the one that each point was given to. It is empty
+    # for any machine of this store, and None once `kill --force` has given the point up.
+    servers: dict[str, dict[str, str | None]] = {}  # noqa: RUF012  # `editing` makes copies.
+    # Each of those servers' store, as it was last seen.
+    stores: dict[str, str] = {}  # noqa: RUF012
+
+    @property
+    def other_servers(self) -> list[str]:
+        return sorted({name for where in self.servers.values() for name in where.values() if name})
+
+    @property
+    def given_up(self) -> int:
+        return sum(name is None for where in self.servers.values() for name in where.values())
+
+    @property
+    def is_divided(self) -> bool:
+        """Whether this store lacks some of its points."""
+        return bool(self.other_servers or self.given_up)
 
 
 def variant(extra: Sequence[str]) -> str:
@@ -57,6 +75,15 @@ def write(record: SweepRecord) -> None:
 def editing(name: str, root: str) -> Iterator[SweepRecord]:
     paths.private(_folder())
     with locks.holding(f"{_path(name, root)}.lock"):
+        record = read(name, root)
+        yield record._replace(servers=dict(record.servers), stores=dict(record.stores))
+
+
+@contextmanager
+def dividing(name: str, root: str) -> Iterator[SweepRecord]:
+    """A lock of its own, since servers that share this store edit the record meanwhile."""
+    paths.private(_folder())
+    with locks.holding(f"{_path(name, root)}.dividing"):
         yield read(name, root)
 
 

@@ -6,7 +6,6 @@ import fcntl
 import os
 import signal
 import termios
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -15,15 +14,15 @@ from tpython.process.streams import Pty
 _OFLAG, _LFLAG, _CC = 1, 3, 6
 
 
-class Likeness(NamedTuple):
+class TerminalSpec(NamedTuple):
     """What it takes to make a pty like the user's terminal, here or on another server."""
 
-    stands_for: Sequence[int]
+    stands_for: list[int]
     modes: list[Any]  # Empty for a new terminal's.
     size: list[int]
 
 
-def describe() -> Likeness | None:
+def describe() -> TerminalSpec | None:
     """The terminal that stdout or stderr goes to, if either does."""
     outputs = [fd for fd in (1, 2) if os.isatty(fd)]
     if not outputs:
@@ -38,22 +37,22 @@ def describe() -> Likeness | None:
         modes[_OFLAG] &= ~termios.OPOST  # The real terminal stays cooked, and does this itself.
     elif not in_foreground():
         modes = []  # The shell's line editor has the terminal now.
-    return Likeness(same, modes, list(size_of(same[-1])))
+    return TerminalSpec(same, modes, list(size_of(same[-1])))
 
 
-def open_like(likeness: Likeness) -> Pty | None:
+def open_like(spec: TerminalSpec) -> Pty | None:
     try:
         master, slave = os.openpty()
     except OSError:
         return None
-    if likeness.modes:
-        termios.tcsetattr(slave, termios.TCSANOW, likeness.modes)
-    fcntl.ioctl(master, termios.TIOCSWINSZ, bytes(likeness.size))
-    return Pty(master, slave, tuple(likeness.stands_for))
+    if spec.modes:
+        termios.tcsetattr(slave, termios.TCSANOW, spec.modes)
+    fcntl.ioctl(master, termios.TIOCSWINSZ, bytes(spec.size))
+    return Pty(master, slave, tuple(spec.stands_for))
 
 
 def open_pty() -> Pty | None:
-    return open_like(likeness) if (likeness := describe()) else None
+    return open_like(spec) if (spec := describe()) else None
 
 
 def size_of(fd: int) -> bytes:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from tpython.base import store, text
 from tpython.command import shell
+from tpython.control import actions
 from tpython.jobs import notify, saved_code, submissions
 from tpython.jobs.records import Job
 from tpython.jobs.submissions import Submission
@@ -19,8 +20,9 @@ from tpython.workspace import provenance
 from tpython.workspace.restore import VERSION_HEADER
 
 
-def write(record: SweepRecord, kind: str, jobs: Sequence[Job]) -> str:
+def pack(record: SweepRecord, kind: str) -> str:
     """Returns the new file's path. It holds no environment, and nothing that git ignores."""
+    jobs = list(actions.readable(record.current))
     stem = f"{record.name.replace('/', '_')}-{time.strftime('%Y%m%d-%H%M%S')}"
     path, run = f"{stem}.tar.gz", record.runs[kind]
     with tarfile.open(path, "x:gz", pax_headers={VERSION_HEADER: str(store.VERSION)}) as bundle:
@@ -67,7 +69,7 @@ def _code(submission: Submission) -> dict[str, bytes]:
 
 
 def _results(record: SweepRecord, jobs: Sequence[Job]) -> bytes:
-    rows = list(results.rows(jobs, record.metrics, record))
+    rows = list(results.rows(jobs, record.metrics))
     header = ["point", "job", "state", "exit_code", "seconds", "peak_gpu_mem_mib", "arguments"]
     cells = (
         [

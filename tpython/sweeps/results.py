@@ -7,68 +7,76 @@ import io
 import math
 import re
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cache
 from typing import NamedTuple
 
-from tpython.base import store, text
-from tpython.base.errors import TpythonError
+from tpython.base import text
+from tpython.control import actions
+from tpython.control.ids import JobSelection
 from tpython.jobs import log_reading
 from tpython.jobs.records import Job
-from tpython.jobs.sweep_records import SweepRecord
-from tpython.sweeps import file, grid, metrics
+from tpython.sweeps import metrics
 
 
-class Row(NamedTuple):
+class PointResult(NamedTuple):
     id: int
     name: str
     values: dict[str, str]
     state: str
     seconds: float | None
     metrics: dict[str, float | None]
-    host: str = ""  # If it is another server's.
+    host: str = ""  # Set by the caller, if other servers were asked.
 
     @property
     def label(self) -> str:
         return f"{self.host}:{self.id}" if self.host not in ("", "local") else str(self.id)
 
-    def as_json(self) -> store.Json:
-        return {name: value for name, value in self._asdict().items() if name != "host" or value}
+
+def gather(
+    selection: JobSelection, metric_names: tuple[str, ...], sort: str
+) -> Iterator[PointResult]:
+    """The sweep's own metrics come first. A name to sort by that is no key is a metric too."""
+    job_ids, record = selection.ids("results"), selection.first_sweep()
+    names = [*(record.metrics if record else ()), *metric_names]
+    if job_ids and sort not in ("", "seconds"):
+        some = rows(actions.current(job_ids[:: 1 + len(job_ids) // 100]), ())
+        if sort not in keys_of(some):
+            names.append(sort)
+    logs: Counter[str] = Counter()
+
+    def jobs() -> Iterator[Job]:
+        for job in actions.current(job_ids):
+            if job.started and job.request.log_file:
+                logs[job.log] += 1
+            yield job
+
+    yield from rows(jobs(), list(dict.fromkeys(names)))
+    if names and (shared := next((log for log, users in logs.items() if users > 1), "")):
+        text.say(f"several points write to {shared}, so those that ran together may be mixed up.")
 
 
-def rows(jobs: Iterable[Job], names: Sequence[str], record: SweepRecord | None) -> Iterator[Row]:
+def rows(jobs: Iterable[Job], names: Sequence[str]) -> Iterator[PointResult]:
     """`names` are those of the metrics."""
-    stored = cache(lambda: _stored_values(record))
     for job in jobs:
-        values = dict(job.values) or stored().get(job.point, {})
+        values = dict(job.values)
         if job.request.kind == "each" and not values:
             values = {"command": "; ".join(job.request.args)}
         seconds = round((job.ended or time.time()) - job.started, 1) if job.started else None
         blocks = log_reading.own_blocks(job) if job.started else ()
         found = metrics.last_values(blocks, names)
-        yield Row(job.id, job.point or job.name, values, job.state, seconds, found)
+        yield PointResult(job.id, job.point or job.name, values, job.state, seconds, found)
 
 
-def _stored_values(record: SweepRecord | None) -> dict[str, dict[str, str]]:
-    """Version 1 kept no values with a job, so its stored sweep file is expanded again."""
-    found: dict[str, dict[str, str]] = {}
-    for run in record.runs.values() if record else ():
-        with suppress(TpythonError, KeyError):
-            options = {key: store.frozen(value) for key, value in run["options"].items()}
-            sweep = file.read(run["text"], run["file"], grid.choice_of(options, ()))
-            found |= {point.name: dict(point.values) for point in sweep.points()}
-    return found
-
-
-def keys_of(table: Iterable[Row]) -> list[str]:
+def keys_of(table: Iterable[PointResult]) -> list[str]:
     return list(dict.fromkeys(key for row in table for key in row.values))
 
 
-def in_order(table: Sequence[Row], name: str, *, descending: bool) -> list[Row]:
+def in_order(table: Sequence[PointResult], name: str, *, descending: bool) -> list[PointResult]:
     """Sort by a metric, a key or `seconds`. Rows that lack it come last either way."""
 
-    def value(row: Row) -> float | str | None:
+    def value(row: PointResult) -> float | str | None:
         if name in row.metrics:
             return row.metrics[name]
         with suppress(KeyError, ValueError):

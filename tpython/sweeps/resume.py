@@ -2,24 +2,48 @@
 
 from __future__ import annotations
 
-from tpython.base import store, text
+from collections.abc import Sequence
+
+from tpython.base import store, text, typed_json
+from tpython.base.errors import usage
+from tpython.config import flags
+from tpython.config.flags import Options
 from tpython.control import actions
 from tpython.control.rerun import environment_of
-from tpython.jobs import saved_code, submissions
+from tpython.jobs import saved_code, submissions, sweep_records
 from tpython.jobs.submissions import Submission
+from tpython.jobs.sweep_records import SweepRecord
 from tpython.launch.resolve import EnvKey
 from tpython.model import Env, Workspace
+from tpython.sweeps import submit
 from tpython.sweeps.submit import Order
 
 
-def as_before(order: Order, run: store.Json, *, fresh_code: bool) -> Order:
-    """`run` is the last run's entry in the sweep's record."""
-    submission = submissions.read(run["submission"])
-    typed = order.typed
+def order_of(
+    record: SweepRecord | None, options: Options, extra: Sequence[str], share: Sequence[str] = ()
+) -> Order:
+    """`share` names the points of this machine, if the sweep is divided among several."""
+    kind = sweep_records.variant(extra)
+    if not record or not (run := record.runs.get(kind) or record.runs.get("")):
+        how = " with these extra arguments" if record else ""
+        cause = f"no sweep {options['resume']} has been run{how}."
+        raise usage(cause, "Start it with: tpython sweep FILE")
+    with store.understanding(f"the record of the sweep {record.name}"):
+        before = typed_json.decode(flags.FlagValues, run["options"])
+        order = submit.order_of(flags.overlay(before, options), run["file"], run["text"], extra)
+        token = run["submission"]
+    if share:  # The last run may be that of another machine, with another environment.
+        jobs = record.points.get(kind) or record.points.get("", {})
+        for job in actions.readable([max(jobs.get(name, 0) for name in share)]):
+            token = job.submission
+    submission = submissions.read(token)
+    typed = order.typed | {"host": ""}
     if workdir := run.get("workdir", submission.context.cwd):
-        typed = typed | {"workdir": workdir}
+        typed["workdir"] = workdir
     order = order._replace(typed=typed, here=run.get("here", ""), envs=_environments(submission))
-    if fresh_code:
+    if share and "max_parallel" not in options:
+        order = order._replace(max_parallel=submission.max_parallel)
+    if options.get("fresh_code"):
         return order
     saved = _saved_code(submission)
     return order._replace(saved=next(iter(saved), None), other_saved=tuple(saved[1:]))

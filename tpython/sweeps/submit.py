@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -15,18 +16,34 @@ from tpython.base.errors import usage
 from tpython.config import flags
 from tpython.config.flags import Options
 from tpython.config.settings import project_root
-from tpython.control import actions
 from tpython.control.submit import SweepOptions, spec_of, submit
-from tpython.jobs import notify, records, saved_code, submissions, sweep_records
+from tpython.jobs import notify, saved_code, submissions, sweep_records
 from tpython.jobs.submissions import Submission
 from tpython.jobs.sweep_records import SweepRecord
 from tpython.launch import resolve
 from tpython.launch.resolve import EnvKey
 from tpython.model import Context, Env, JobSpec, Request, Workspace
-from tpython.sweeps import changed_flags
+from tpython.sweeps import changed_flags, file, grid, points
 from tpython.sweeps.file import Point, Sweep
 
 _PER_POINT = ("args", "name", "log_file", "gpus_at")
+# Flags of one run, which `--resume` does not repeat.
+_NOT_STORED = (
+    "list",
+    "again",
+    "archive",
+    "resume",
+    "wait",
+    "hold",
+    "after",
+    "after_any",
+    "reservation",
+    "notify",
+    "workdir",
+    "fresh_code",
+    "host",
+    "env",
+)
 
 
 class Order(NamedTuple):
@@ -45,10 +62,36 @@ class Order(NamedTuple):
     other_saved: tuple[Workspace, ...] = ()
     env: Env | None = None
     envs: dict[EnvKey, Env] | None = None  # Those of the run that is resumed.
-    # For a part of a sweep that another machine sends: its defaults, the project, and its consent.
+    # For one machine's share of a sweep: its points and project, the caller's defaults and consent.
+    only: frozenset[str] | None = None
     defaults: Options | None = None
     root: str = ""
     on_commit: Callable[[Submission], object] | None = None
+
+
+class Submitted(NamedTuple):
+    """The new jobs, the sweep's project, and how many points had no need of a job."""
+
+    root: str
+    first_id: int
+    jobs: int
+    succeeded: int
+    active: int
+
+
+def order_of(options: Options, path: str, content: str, extra: Sequence[str]) -> Order:
+    """`options` are all flags of `tpython sweep`, and `content` is that of the file at `path`."""
+    stored = {name: value for name, value in options.items() if name not in _NOT_STORED}
+    kept = notify.without_urls(content)
+    return Order(
+        file.read(content, path, grid.choice_of(options, extra)),
+        {name: value for name, value in options.items() if name in Request._fields},
+        tuple(extra),
+        {"file": os.path.abspath(path), "text": kept, "options": stored},
+        again=options.get("again", False),
+        max_parallel=options.get("max_parallel", 0),
+        file_is_secret=kept != content,
+    )
 
 
 def specs(order: Order, wanted: Callable[[str], bool] | None = None) -> Iterator[JobSpec]:
@@ -104,9 +147,12 @@ def _request_of(point: Point, spec: JobSpec, own: Options, order: Order) -> Requ
     return request._replace(name=name, log_file=log_file)
 
 
-def run(order: Order) -> SweepRecord:
-    """Submit the points that are still to run. Returns the record, with this run's jobs current."""
-    names, kind = [point.name for point in order.sweep.points()], sweep_records.variant(order.extra)
+def run(order: Order) -> Submitted:
+    """Submit the points that are still to run."""
+    all_names, kind = [p.name for p in order.sweep.points()], sweep_records.variant(order.extra)
+    names = [name for name in all_names if order.only is None or name in order.only]
+    if not names:
+        return Submitted(order.root, 0, 0, 0, 0)
     todo = set(names[:1])
     every = specs(order, lambda name: name in todo)
     first = next(every)  # The sweep belongs to its first point's project.
@@ -117,57 +163,37 @@ def run(order: Order) -> SweepRecord:
     }
     with sweep_records.editing(order.sweep.name, root) as record:
         jobs = record.points.setdefault(kind, {})
-        standing = standing_of([jobs.get(name) for name in names])
-        wanted = ("missing", "braked", "succeeded") if order.again else ("missing", "braked")
-        todo = {name for name, state in zip(names, standing, strict=True) if state in wanted}
-        stale = [
-            jobs[name] for name, state in zip(names, standing, strict=True) if state == "braked"
-        ]
-        if "active" in standing:
-            active = [
-                jobs[n] for n, state in zip(names, standing, strict=True) if state == "active"
-            ]
+        found = dict(zip(names, points.states_of([jobs.get(name) for name in names]), strict=True))
+        counts = Counter(point.state for point in found.values())
+        todo = {name for name in names if is_to_run(found[name].state, again=order.again)}
+        stale = [jobs[name] for name in names if found[name].state == "braked"]
+        if active := [jobs[name] for name in names if found[name] == points.PointState("active")]:
             given = flags.overlay(order.sweep.launch, order.typed)
             changed_flags.apply(order.sweep.name, active, first, given, order.max_parallel)
-        if not order.saved and "succeeded" in standing and not order.again:
+        if not order.saved and counts["succeeded"] and not order.again:
             _mention_changes(record, kind)
 
         def write(submission: Submission | None = None) -> None:
-            nonlocal record
             if submission:
                 if order.on_commit:
                     order.on_commit(submission)
-                jobs.update(
-                    zip((name for name in names if name in todo), submission.ids, strict=True)
-                )
+                jobs.update(zip((n for n in names if n in todo), submission.ids, strict=True))
                 record.runs[kind] = order.given | place | {"submission": submission.token}
-            current = tuple(filter(None, map(jobs.get, names)))
-            record = record._replace(current=current, metrics=order.sweep.metrics)
-            sweep_records.write(record)
+            current = tuple(filter(None, map(jobs.get, all_names)))
+            sweep_records.write(record._replace(current=current, metrics=order.sweep.metrics))
 
         first_id = 0
         if todo:
-            points = chain([first], every) if first.point in todo else every
-            first_id = _submit(order, first, points, len(todo), write)
-            actions.kill(stale, None, "replaced by a later run of the sweep")
+            fresh = chain([first], every) if first.point in todo else every
+            first_id = _submit(order, first, fresh, len(todo), write)
+            points.withdraw(stale, "replaced by a later run of the sweep")
         else:
             write()
-    if order.sweep.advice and len(todo) > 1 and order.max_parallel != 1:
-        text.say(order.sweep.advice)
-    _report(order, standing, range(first_id, first_id + len(todo)))
-    return record
+    return Submitted(root, first_id, len(todo), counts["succeeded"], counts["active"])
 
 
-def standing_of(job_ids: Sequence[int | None]) -> list[str]:
-    """For each point: missing, succeeded, active, or braked."""
-    found: dict[int | None, str] = {sweep_records.PRUNED: "succeeded"}
-    for job in actions.readable(filter(None, job_ids)):
-        if job.succeeded:
-            found[job.id] = "succeeded"
-        elif not job.finished and records.is_active(job):
-            braked = job.state == "held" and submissions.has_braked(job.submission)
-            found[job.id] = "braked" if braked else "active"
-    return [found.get(job_id, "missing") for job_id in job_ids]
+def is_to_run(state: str, *, again: bool) -> bool:
+    return state in ("missing", "braked") or (again and state == "succeeded")
 
 
 def _mention_changes(record: SweepRecord, kind: str) -> None:
@@ -182,7 +208,7 @@ def _mention_changes(record: SweepRecord, kind: str) -> None:
 def _submit(
     order: Order,
     first: JobSpec,
-    points: Iterable[JobSpec],
+    todo: Iterable[JobSpec],
     count: int,
     on_commit: Callable[[Submission], None],
 ) -> int:
@@ -191,23 +217,7 @@ def _submit(
     completed_flag = "" if order.extra or order.again else order.sweep.completed_flag
     if completed_flag and first.request.kind == "each":
         raise usage("completed_flag does not work with exec --each.", "Remove one of them.")
-    job = submit(
-        points, SweepOptions(name, count, order.max_parallel, completed_flag, on_commit)
-    ).job
+    job = submit(todo, SweepOptions(name, count, order.max_parallel, completed_flag, on_commit)).job
     body = f"{text.count(count, 'point')} from {paths.hostname()}."
     notify.send(context.notify, context.env, f"tpython: sweep {name} submitted", body, job.log)
     return job.id
-
-
-def _report(order: Order, standing: Sequence[str], fresh: Sequence[int]) -> None:
-    if order.typed.get("quiet") or order.defaults is not None:
-        return
-    parts = ["nothing to run"]
-    if fresh:
-        ids = f"job {fresh[0]}" if len(fresh) == 1 else f"jobs {fresh[0]}-{fresh[-1]}"
-        parts = [f"{text.count(len(fresh), 'point')} submitted as {ids}"]
-    if not order.again and (done := standing.count("succeeded")):
-        parts.append(f"{done:,} already succeeded")
-    if active := standing.count("active"):
-        parts.append(f"{active:,} still queued, held or running")
-    text.say(f"sweep {order.sweep.name}: {'; '.join(parts)}.")

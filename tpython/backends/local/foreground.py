@@ -54,7 +54,11 @@ class ForegroundSubmitter(QueueSubmitter):
 
     def submit(self, draft: Draft) -> Receipt:
         request, program, context = draft.spec[:3]
-        locked = program.experiment and not request.wait
+        # The first node has the experiment's lock and the log, which may be on a shared disk.
+        follows = any(link.to_first for link in draft.spec.links)
+        if follows:
+            draft.first = draft.first._replace(log=f"{draft.first.folder}/log.txt")
+        locked = program.experiment and not (request.wait or follows)
         held = (experiment.lock(program.experiment, program.script),) if locked else ()
         ours = {"pid": os.getpid(), "born": tree.birth(os.getpid()), "tag": self.tag}
         draft.first = draft.first._replace(foreground=True, **ours)  # type: ignore[arg-type]
@@ -63,7 +67,7 @@ class ForegroundSubmitter(QueueSubmitter):
         notes = ("" if request.quiet else about_machine, *draft.notes)
         start = Start(draft.first, draft.submission, self.machine, self.grant, owner, notes, held)
         start = start._replace(links=draft.spec.links)
-        if start.links and start.links[0].to_first:
+        if follows:
             return Receipt(start.job, "", lambda: _follow_first_node(start))
         return Receipt(start.job, "", lambda: _attend(_wait(start)), lambda: _detach(_wait(start)))
 
@@ -81,7 +85,7 @@ def _wait(start: Start) -> Start:
         if reason != owned.job.reason:
             owned.update(reason=reason)
             if not job.request.quiet:
-                text.say(f"job {job.id} waits: {reason}.")
+                text.say(f"job {text.job_label(job.id)} waits: {reason}.")
 
     try:
         dependencies = Dependencies()
@@ -89,7 +93,7 @@ def _wait(start: Start) -> Start:
             tell(standing.waits)
             time.sleep(0.1)
         if standing.never:
-            raise TpythonError(f"{standing.never}.", f"So job {job.id} is skipped.")
+            raise TpythonError(f"{standing.never}.", f"So job {text.job_label(job.id)} is skipped.")
         claim = Claim((), job.id, job.name, tag=job.tag)
         machine, grant = waiting.in_turn(start.submission.spec_of(job), claim, tell)
     except BaseException as error:
@@ -142,5 +146,8 @@ def _attend(start: Start) -> int:
         os.waitpid(guard, 0)  # The guard ends the job's processes.
     tree.end_all(0)
     job = recovery.settle(records.read(start.job.id))
-    text.say(f"the keeper of job {job.id} was killed, so the job was ended. Its log is {job.log}.")
+    text.say(
+        f"the keeper of job {text.job_label(job.id)} was killed, so the job was ended. "
+        f"Its log is {job.log}."
+    )
     return -signal.SIGKILL if job.started else CANNOT_START

@@ -134,7 +134,8 @@ class Keeper:
                     job, start.submission, gpus, len(gpus)
                 )
             self.notes += notes
-        if job.program.experiment and not start.held:
+        follows = any(link.to_first for link in start.links)  # Then the first node has the lock.
+        if job.program.experiment and not (start.held or follows):
             self.held.append(experiment.lock(job.program.experiment, job.program.script))
         self.code = leftovers.run_of(job, self.workspace)
         ready = get_ready(start, job._replace(gpus=start.grant.gpus), self.code)

@@ -46,8 +46,8 @@ class QueueSubmitter:
         with signals.uninterrupted():
             draft.commit()
             changes.announce(submission.ids)
-        job = draft.first
-        return Receipt(job, f"job {job.id} {job.state}; follow it with `tpython logs {job.id} -f`.")
+        job, label = draft.first, text.job_label(draft.first.id)
+        return Receipt(job, f"job {label} {job.state}; follow it with `tpython logs {label} -f`.")
 
     def abandon(self) -> None:
         """A queued job takes nothing before it starts."""

@@ -34,12 +34,12 @@ def refusal(need: GpuNeed, reason: str, overview: Overview) -> TpythonError:
     if len(free) > 16:
         now = f"Free now: {cpulist.render(free)}."
     other = ", or leave out --gpus" if need.named and free else ", or --queue to run it later"
-    force = (
-        " --force runs it anyway."
-        if "cannot be checked" in reason or "not visible" in reason
-        else ""
-    )
-    return TpythonError(f"{reason}.", f"{now} Add --wait to wait for it{other}.{force}")
+    fix = f"{now} Add --wait to wait for it{other}."
+    views = [overview.views[gpu] for gpu in need.among]
+    # The driver names nobody there, so the GPU may well be usable.
+    if any(v.state != "free" and not (v.gpu.problem or v.claims or v.outsiders) for v in views):
+        fix += " --force runs it anyway."
+    return TpythonError(f"{reason}.", fix, kind="no_room")
 
 
 def at_once(spec: JobSpec, machine: Machine, need: GpuNeed, claim: Callable[[], Claim]) -> Grant:

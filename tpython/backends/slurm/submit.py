@@ -91,7 +91,9 @@ class SlurmSubmitter:
         if not draft.spec.request.hold:
             _release(numbers, env)
         job = draft.first
-        return Receipt(job, f"job {job.id} is SLURM's job {job.slurm_id}, log {job.log}")
+        return Receipt(
+            job, f"job {text.job_label(job.id)} is SLURM's job {job.slurm_id}, log {job.log}"
+        )
 
 
 def _warn_of_local_disks(submission: Submission) -> None:

@@ -33,8 +33,10 @@ def there(host: Host, path: str) -> str:
 
 def pythons(host: Host) -> list[str]:
     """Where the job's Python may be. This machine needs none, since its PATH applies."""
-    if host.is_local or host.python:
-        return [host.python] * (not host.is_local)
+    if host.is_local:
+        return []
+    if host.python:
+        return [host.python]
     env, cwd = environment.of_caller(), os.getcwd()
     if not (name := interpreter.find_python(env, cwd)):
         return []

@@ -8,10 +8,12 @@ import os
 import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 
 from tpython.base import paths
 from tpython.base.errors import TpythonError
 from tpython.command import shell
+from tpython.servers.ssh import bootstrap
 
 _MARK = "--tpython-environment--"
 _PRINT_ENVIRONMENT = f"echo {_MARK}; exec /usr/bin/env -0"
@@ -40,8 +42,6 @@ def find_python(candidates: Sequence[str], server: str) -> str:
     setting = f'python = "~/envs/NAME/bin/python" under [hosts.{server}]'
     if not candidates:
         raise TpythonError("no Python is active here.", f"Activate one, or set {setting}.")
-    from tpython.backends.ssh import bootstrap
-
     prefix = os.path.dirname(os.path.dirname(os.path.expanduser(candidates[0])))
     line = bootstrap.line_for(server, shell.join(["python3", "-m", "venv", prefix]))
     raise TpythonError(
@@ -49,6 +49,7 @@ def find_python(candidates: Sequence[str], server: str) -> str:
     )
 
 
+@cache
 def activate(python: str) -> None:
     """Do what `conda activate` or a venv's `activate` does, with the scripts that they read."""
     folder = os.path.dirname(python)

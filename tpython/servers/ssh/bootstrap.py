@@ -8,11 +8,11 @@ import re
 import sys
 
 from tpython import __version__
-from tpython.backends.ssh import places
 from tpython.base import paths
 from tpython.base.errors import TpythonError
 from tpython.command import shell
 from tpython.config.hosts import Host
+from tpython.servers.ssh import places
 
 # What the server prints before this line comes from its rc files.
 MARK = b"--tpython-answers--"

@@ -3,40 +3,64 @@
 from __future__ import annotations
 
 import hashlib
-import json
 import os
-import zlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from tpython.backends.ssh.connection import Connection
-from tpython.base import paths
-from tpython.base.errors import usage
+from tpython.base import files as disk
+from tpython.base import paths, text
+from tpython.base.errors import TpythonError, usage
 from tpython.launch import check_program
 from tpython.model import Context, Request
-from tpython.workspace import choose, configs, freeze, git, kinds, outside
+from tpython.servers import messages
+from tpython.servers.ssh.wire import MOST_FILE_BYTES
+from tpython.workspace import choose, configs, freeze, git, kinds, outside, snapshot
 from tpython.workspace.configs import named_inputs
 
-_MOST_BYTES = 1 << 30
+if TYPE_CHECKING:
+    from tpython.servers.ssh.connection import Connection
+
 _DATA_FOLDERS = frozenset(("data", "dataset", "datasets"))
-File = tuple[bytes, bool]  # The content, and whether it is executable.
 
 
-class Parcel(NamedTuple):
+class ProjectCode(NamedTuple):
     """`files` goes by the path under the root. A config that the arguments name also goes by the
     path that was typed, which then starts with `/` or `./`.
     """
 
     root: str
-    files: dict[str, File]
-    withheld: tuple[str, ...] = ()  # What a job here would have frozen, and stays here.
     commit: str = ""
     dirty: bool = False
     is_todays: bool = True
+    withheld: tuple[str, ...] = ()  # What a job here would have frozen, and stays here.
+    executable: frozenset[str] = frozenset()
+    files: Mapping[str, bytes] = {}
 
 
-def of_project(requests: Iterable[Request], context: Context) -> Parcel:
+def of_job(job_id: int) -> ProjectCode:
+    """A job's saved code. The root is empty if it ran without frozen code."""
+    from tpython.jobs import records, saved_code, submissions
+
+    job = f"job {text.job_label(job_id)}"
+    submission = submissions.of(records.read(job_id))
+    if not submission.workspace:
+        return ProjectCode("")
+    saved = saved_code.to_restore(submission, job)
+    if not saved.snapshot or (taken := snapshot.read(saved.snapshot)).missing():
+        fix = "Add --fresh_code to run today's code."
+        raise TpythonError(f"the code of {job} is no longer kept whole.", fix)
+    return _with_files(ProjectCode(saved.root, saved.commit, saved.dirty, False), taken.copies())
+
+
+def check_names(names: Iterable[str], server: str) -> None:
+    """Only a named config may lie outside the root."""
+    for name in names:
+        if "\0" in name or (".." in name.split("/") and not name.startswith("./")):
+            raise TpythonError(f"the code that {server} sent has a file outside the project.")
+
+
+def of_project(requests: Iterable[Request], context: Context) -> ProjectCode:
     """Today's code for these jobs."""
     cwd, scripts, named = context.cwd, dict[str, None](), dict[str, str]()
     root, wide, seen = "", False, set()
@@ -62,7 +86,8 @@ def of_project(requests: Iterable[Request], context: Context) -> Parcel:
     for name in staying:
         del sources[name]
     new_code = any(name.endswith(".py") and name not in ignored for name in untracked)
-    return Parcel(root, read_files(sources), tuple(staying), head(), has_edits() or new_code)
+    code = ProjectCode(root, head(), has_edits() or new_code, withheld=tuple(staying))
+    return _with_files(code, sources)
 
 
 def _named_configs(args: Collection[str], cwd: str) -> dict[str, str]:
@@ -97,42 +122,37 @@ def _in_linked_folders(root: str, choice: choose.Choice, rules: choose.Rules) ->
     return names
 
 
-def read_files(sources: dict[str, str]) -> dict[str, File]:
-    files, total = {}, 0
+def _with_files(code: ProjectCode, sources: dict[str, str]) -> ProjectCode:
+    files, executable, total = {}, set(), 0
     for name, path in sources.items():
         with suppress(FileNotFoundError, PermissionError), open(path, "rb", buffering=0) as file:
             info = os.fstat(file.fileno())
-            if (total := total + info.st_size) > _MOST_BYTES:
+            if (total := total + info.st_size) > MOST_FILE_BYTES:
                 raise usage(
                     f"the code to send is over 1 GiB, at {name}.",
                     "Copy data with rsync, and leave it out of [workspace] copy.",
                 )
-            files[name] = (file.readall(), bool(info.st_mode & 0o100))
-    return files
+            files[name] = file.readall()
+            if info.st_mode & 0o100:
+                executable.add(name)
+    return code._replace(files=files, executable=frozenset(executable))
 
 
-def pack(files: dict[str, File]) -> tuple[list[tuple[str, int, bool]], bytes]:
-    listing = [(name, len(content), runs) for name, (content, runs) in files.items()]
-    return listing, b"".join(content for content, _ in files.values())
+def digest(content: bytes, *, executable: bool) -> str:
+    hashed = hashlib.sha256(content).hexdigest()[:20]
+    return f"{hashed}x" if executable else hashed
 
 
-def unpack(listing: Iterable[tuple[str, int, bool]], contents: bytes) -> dict[str, File]:
-    files, at = {}, 0
-    for name, size, runs in listing:
-        files[name] = (contents[at : (at := at + size)], runs)
-    return files
-
-
-def send(connection: Connection, parcel: Parcel) -> None:
-    """Offer a digest of each file. delivery.py is the other side."""
+def send(line: Connection, code: ProjectCode) -> None:
+    """Offer a digest of each file. receive_code.py is the other side."""
     digests = {
-        name: hashlib.sha256(content).hexdigest()[:20] + "x" * runs
-        for name, (content, runs) in parcel.files.items()
+        name: digest(content, executable=name in code.executable)
+        for name, content in code.files.items()
     }
-    connection.expect("waiting")
-    offer = zlib.compress(os.fsencode(json.dumps(digests, ensure_ascii=False)), 1)
-    about = {"withheld": parcel.withheld, "commit": parcel.commit, "dirty": parcel.dirty}
-    connection.send("offer", offer, **about)
-    wanted = connection.expect("lacking", {"names": [str]}).fields["names"]
-    listing, contents = pack({name: parcel.files[name] for name in wanted if name in digests})
-    connection.send("files", zlib.compress(contents, 1), listing=listing)
+    inode = info.st_ino if (info := disk.look(code.root)) else 0
+    line.expect(messages.AwaitingOffer)
+    line.send(
+        messages.Offer(digests, code.withheld, code.commit, code.dirty, code.is_todays, inode)
+    )
+    files = {n: code.files[n] for n in line.expect(messages.Lacking).names if n in digests}
+    line.send(messages.Files(sorted(code.executable.intersection(files)), files))

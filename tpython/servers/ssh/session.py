@@ -10,13 +10,12 @@ import stat
 import threading
 from contextlib import suppress
 
-from tpython.backends.ssh import wire
-from tpython.backends.ssh.connection import Connection
 from tpython.process import signals, terminal
+from tpython.servers.ssh import wire
+from tpython.servers.ssh.connection import Connection
 
 _BLOCK = 1 << 18
 _FIRST_BLOCK = 4096
-_PATIENCE = 3  # Times host_timeout. A short hiccup of the network should not end a session.
 _PASSED_ON = (signal.SIGTERM, signal.SIGQUIT, signal.SIGTSTP, *signals.USER)
 
 
@@ -41,7 +40,7 @@ class _Stdin:
             return
         except OSError:
             pass
-        self.connection.send("in", data, peeked=bool(self.peeked))
+        self.connection.send(wire.Input(bool(self.peeked), data))
         self.is_wanted, self.has_ended = False, not data
 
     def on_taken(self) -> None:
@@ -67,16 +66,13 @@ class _Stdin:
 class Session:
     """`of_job` says that it runs or joins a job, which has stdin and outlives a closed stdout."""
 
-    def __init__(
-        self, connection: Connection, screen: terminal.Likeness | None, *, of_job: bool
-    ) -> None:
-        self.connection, self.screen, self.of_job = connection, screen, of_job
-        connection.patience = _PATIENCE * connection.host.timeout
-        typed = bool(screen and 0 in screen.stands_for)
+    def __init__(self, connection: Connection, *, of_job: bool) -> None:
+        self.connection, self.screen, self.of_job = connection, connection.terminal, of_job
+        typed = bool(self.screen and 0 in self.screen.stands_for)
         self.keyboard = terminal.RawMode() if typed else None
         self.stdin = _Stdin(connection) if of_job and not typed else None
         self.saw_ctrl_c = False
-        self.events: queue.SimpleQueue[wire.Message | Exception] = queue.SimpleQueue()
+        self.events: queue.SimpleQueue[wire.Frame | Exception] = queue.SimpleQueue()
         self.woken, self.wake = os.pipe()
         ours = (*_PASSED_ON, signal.SIGHUP, signal.SIGWINCH)
         self.inbox = signals.Inbox(n for n in ours if signal.getsignal(n) != signal.SIG_IGN)
@@ -99,18 +95,24 @@ class Session:
         """In a thread, so that a reader that stalls cannot hold up a signal."""
         try:
             while True:
-                message = self.connection.receive()
-                if message.kind in ("out", "err"):
-                    with suppress(*[OSError] * self.of_job):
-                        wire.write_all(1 if message.kind == "out" else 2, message.payload)
+                frame = self.connection.receive()
+                if frame.holds(wire.Output):
+                    self._print(self.connection.decode(frame, wire.Output))
                     continue
-                self._tell(message)
-                if message.kind == "exit":
+                self._tell(frame)
+                if frame.holds(wire.Exit):
                     return
         except Exception as error:
             self._tell(error)
 
-    def _tell(self, event: wire.Message | Exception) -> None:
+    def _print(self, output: wire.Output) -> None:
+        try:
+            wire.write_all(2 if output.is_stderr else 1, output.data)
+        except OSError:
+            if not self.of_job:
+                raise
+
+    def _tell(self, event: wire.Frame | Exception) -> None:
         self.events.put(event)
         os.write(self.wake, b".")
 
@@ -119,10 +121,12 @@ class Session:
             self.keyboard.grab()
         ours = not os.isatty(0) or terminal.in_foreground()
         reads = self.keyboard.active if self.keyboard else self.stdin and self.stdin.is_wanted
-        readers = [self.woken, self.inbox.fd, self.interrupts.fd, *[0] * bool(reads and ours)]
+        readers = [self.woken, self.inbox.fd, self.interrupts.fd]
+        if reads and ours:
+            readers.append(0)
         ready = select.select(readers, [], [], None if ours else 0.2)[0]
         for typed in self.interrupts.take():
-            self.connection.send("signal", number=signal.SIGINT, typed=typed)
+            self.connection.send(wire.Signal(signal.SIGINT, typed))
         for number in self.inbox.take():
             self._on_signal(number)
         if self.woken in ready:
@@ -138,7 +142,7 @@ class Session:
             keys = os.read(0, 4096)
         self.saw_ctrl_c |= b"\x03" in keys
         if keys:
-            self.connection.send("keys", keys)
+            self.connection.send(wire.Keys(keys))
         else:  # The terminal has gone.
             self.keyboard = None
 
@@ -146,19 +150,19 @@ class Session:
         if number == signal.SIGHUP:
             raise signals.Stopped(number)
         if number != signal.SIGWINCH:
-            self.connection.send("signal", number=number, typed=False)
+            self.connection.send(wire.Signal(number))
         elif self.screen:
-            self.connection.send("resize", terminal.size_of(self.screen.stands_for[-1]))
+            self.connection.send(wire.Resize(terminal.size_of(self.screen.stands_for[-1])))
 
-    def _on_event(self, event: wire.Message | Exception) -> int | None:
+    def _on_event(self, event: wire.Frame | Exception) -> int | None:
         if isinstance(event, Exception):
             raise event
-        if event.kind == "taken" and self.stdin:
+        if event.holds(wire.Taken) and self.stdin:
             self.stdin.on_taken()
-        elif event.kind == "stopped":
+        elif event.holds(wire.Suspended):
             if self.keyboard:
                 self.keyboard.let_go()
             signals.stop_self()
             self._on_signal(signal.SIGWINCH)
             self._on_signal(signal.SIGCONT)
-        return int(event.fields["code"]) if event.kind == "exit" else None
+        return self.connection.decode(event, wire.Exit).code if event.holds(wire.Exit) else None

@@ -12,9 +12,10 @@ import socket
 import time
 from contextlib import suppress
 
-from tpython.backends.ssh.relay import Caller
 from tpython.base.errors import TpythonError
 from tpython.model import Env, NodeLink
+from tpython.servers.messages import Listening, Team
+from tpython.servers.ssh.relay import Caller
 
 _PATIENCE, _WORD = 10, 64
 _LINES = range(3)  # For orders, stdout and stderr.
@@ -22,9 +23,14 @@ _LINES = range(3)  # For orders, stdout and stderr.
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 60, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 12}
 
 
-def meet(caller: Caller, names: list[str], rank: int, key: str) -> tuple[tuple[NodeLink, ...], Env]:
+def connect(caller: Caller, team: Team) -> tuple[tuple[NodeLink, ...], Env]:
     """The links to the other nodes, and the variables that tell torchrun of them."""
-    lines, port = _visit(caller, names[0], rank, key) if rank else _welcome(caller, names, key)
+    names, rank, key = team
+    lines, port = (
+        _connect_to_first(caller, names[0], rank, key)
+        if rank
+        else _accept_others(caller, names, key)
+    )
     line = next(iter(lines.values()))
     own = line.getsockname()[0].removeprefix("::ffff:")
     env = {
@@ -57,19 +63,19 @@ def _listener() -> socket.socket:
     return socket.create_server(("", 0))
 
 
-def _welcome(
+def _accept_others(
     caller: Caller, names: list[str], key: str
 ) -> tuple[dict[tuple[int, int], socket.socket], int]:
     awaited = {_password(key, rank, n): (rank, n) for rank in range(1, len(names)) for n in _LINES}
     lines = {}
-    with _listener() as door, _listener() as for_torchrun:
+    with _listener() as listener, _listener() as for_torchrun:
         port = for_torchrun.getsockname()[1]
-        caller.send("listening", port=door.getsockname()[1], master_port=port)
+        caller.send(Listening(listener.getsockname()[1], port))
         give_up = time.monotonic() + 2 * _PATIENCE
         while awaited and (left := give_up - time.monotonic()) > 0:
-            door.settimeout(left)
+            listener.settimeout(left)
             with suppress(OSError):
-                line = door.accept()[0]
+                line = listener.accept()[0]
                 line.settimeout(2)
                 if which := awaited.pop(line.recv(_WORD, socket.MSG_WAITALL), None):
                     lines[which] = line
@@ -81,14 +87,14 @@ def _welcome(
     return lines, port
 
 
-def _visit(
+def _connect_to_first(
     caller: Caller, first: str, rank: int, key: str
 ) -> tuple[dict[tuple[int, int], socket.socket], int]:
-    fields, lines = caller.expect("meet").fields, {}
-    address = fields["address"] or os.environ.get("SSH_CONNECTION", "").partition(" ")[0]
+    listening, lines = caller.expect(Listening), {}
+    address = listening.address or os.environ.get("SSH_CONNECTION", "").partition(" ")[0]
     try:
         for number in _LINES:
-            line = lines[0, number] = socket.create_connection((address, fields["port"]), _PATIENCE)
+            line = lines[0, number] = socket.create_connection((address, listening.port), _PATIENCE)
             line.sendall(_password(key, rank, number))
     except OSError as error:
         raise TpythonError(
@@ -96,7 +102,7 @@ def _visit(
             f"Set address under [hosts.{first}] to one that the other nodes can reach. "
             "No firewall may stand between them.",
         ) from None
-    return lines, fields["master_port"]
+    return lines, listening.master_port
 
 
 def interface_for_gloo(address: str) -> str:

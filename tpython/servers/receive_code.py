@@ -1,6 +1,6 @@
 """On the server: make a snapshot of the code that was sent, and fill the gaps in the project.
 
-The hook serves the snapshot, so the project's own files can stay as they are. Those that are
+The job reads the snapshot, so the project's own files can stay as they are. Those that are
 missing are put in place for other readers, and follow later launches until someone else writes
 to them.
 """
@@ -8,29 +8,35 @@ to them.
 from __future__ import annotations
 
 import hashlib
-import json
 import os
-import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 
-from tpython.backends.ssh import parcel
-from tpython.backends.ssh.relay import Caller
 from tpython.base import files as disk
 from tpython.base import locks, paths, store, text
 from tpython.model import Workspace
 from tpython.process import signals
+from tpython.servers import messages, send_code
+from tpython.servers.ssh.relay import Caller
 from tpython.workspace import snapshot
 from tpython.workspace.snapshot import Snapshot
 
 
-def receive(caller: Caller, root: str, cwd: str, *, fills_gaps: bool) -> Workspace:
-    """Returns the code, in the form of an earlier run's."""
-    caller.send("waiting")
-    offer = caller.expect("offer")
-    offered: dict[str, str] = json.loads(os.fsdecode(zlib.decompress(offer.payload)))
+def receive(caller: Caller, root: str, cwd: str) -> Workspace | None:
+    """Returns the code in the form of an earlier run's, or None if the folder is the caller's own
+    and shows just that code. Nothing is ever placed in the caller's own folder.
+    """
+    caller.send(messages.AwaitingOffer())
+    offer = caller.expect(messages.Offer)
+    offered = offer.digests
     keys = {_name_of(key, root, cwd): key for key in offered}
     digests = {name: offered[key] for name, key in keys.items()}
+    is_callers_own = bool((info := disk.look(root)) and info.st_ino == offer.inode)
+    # NFS may still show an older form of a file that was saved a moment ago.
+    if is_callers_own and offer.is_todays and _shows(root, digests):
+        caller.send(messages.Lacking([]))
+        caller.expect(messages.Files)
+        return None
     with snapshot.locked(), snapshot.scratch_folder() as scratch:
         record = _read(root)
         last, known = Snapshot("", root, {}), record["digests"]
@@ -38,34 +44,44 @@ def receive(caller: Caller, root: str, cwd: str, *, fills_gaps: bool) -> Workspa
             last = snapshot.read(record["snapshot"] or "none")
         whole = last.files.keys() - last.missing()
         kept = {n: last.files[n] for n in keys if n in whole and known.get(n) == digests[n]}
-        caller.send("lacking", names=[key for name, key in keys.items() if name not in kept])
-        sent = caller.expect("files")
-        files = parcel.unpack(sent.fields["listing"], zlib.decompress(sent.payload))
+        caller.send(messages.Lacking([key for name, key in keys.items() if name not in kept]))
+        sent = caller.expect(messages.Files)
+        executable = set(sent.executable)
         staged: dict[str, str] = {}
         for name in keys.keys() - kept.keys():
-            content, runs = files[keys[name]]
             staged[name] = f"{scratch}/{len(staged)}"
-            disk.write(staged[name], content, mode=0o777 if runs else 0o666)
+            mode = 0o777 if keys[name] in executable else 0o666
+            disk.write(staged[name], sent.files[keys[name]], mode=mode)
         taken = snapshot.assemble(last, kept, {}, staged)
         with locks.holding(f"{_path(root)}.lock"), signals.uninterrupted():
             placed = _read(root)["placed"]
             try:
-                if fills_gaps:
+                if not is_callers_own:
                     _fill_gaps(taken, digests, placed)
             finally:
                 fields = {"root": root, "snapshot": taken.name, "digests": digests}
                 store.write(_path(root), fields | {"placed": placed})
-    withheld = (name for name in offer.fields["withheld"] if name not in digests)
+    withheld = (name for name in offer.withheld if name not in digests)
     if absent := [name for name in withheld if not os.path.lexists(f"{root}/{name}")]:
         text.say(
             f"not sent, and not on this server: {text.some(absent, 3)}. Secrets, data, built "
             "libraries and configs that git ignores travel only if [workspace] copy names them."
         )
-    return Workspace("", root, offer.fields["commit"], offer.fields["dirty"], taken.folder)
+    return Workspace("", root, offer.commit, offer.dirty, taken.folder)
+
+
+def _shows(root: str, digests: Mapping[str, str]) -> bool:
+    for name, digest in digests.items():
+        path = os.path.join(root, name)
+        info = disk.look(path)
+        executable = bool(info and info.st_mode & 0o100)
+        if not info or send_code.digest(disk.read_if_there(path), executable=executable) != digest:
+            return False
+    return True
 
 
 def _name_of(key: str, root: str, cwd: str) -> str:
-    """The snapshot's name for a parcel's file."""
+    """The snapshot's name for a file that is offered."""
     if not key.startswith(("/", "./")):
         return key
     folder, name = os.path.split(os.path.join(cwd, key))

@@ -1,32 +1,27 @@
-"""One login to a server's tpython, with a time limit on every step; and many of them at once."""
+"""One login to a server's tpython, with a time limit on every step."""
 
 from __future__ import annotations
 
 import os
 import select
-import signal
 import subprocess
-import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple, TypeVar
 
 from tpython import __version__
-from tpython.backends.ssh import bootstrap, shapes, wire
-from tpython.backends.ssh.bootstrap import MARK, ServerError
-from tpython.backends.ssh.wire import Message
 from tpython.base import text, units
-from tpython.base.errors import TpythonError
-from tpython.base.store import Json
+from tpython.base.errors import CANNOT_START, TpythonError
 from tpython.config.hosts import Host
+from tpython.process.terminal import TerminalSpec
+from tpython.servers.ssh import bootstrap, wire
+from tpython.servers.ssh.bootstrap import MARK, ServerError
+from tpython.servers.ssh.wire import Frame
 
 _T = TypeVar("_T")
 MOST_BYTES, _MOST_NOISE, _MOST_LOGINS = 64 << 20, 1 << 20, 4
-_SHAPES = {
-    "error": {"cause": str, "fix": str, "code": range(1, 256)},
-    "exit": {"code": range(-signal.SIGRTMAX, 256)},
-}
+_PATIENCE = 3  # Times host_timeout. A short hiccup of the network should not end a long request.
 
 
 class LostError(ServerError):
@@ -34,17 +29,21 @@ class LostError(ServerError):
 
 
 class Connection:
-    """One request to one server.
+    """Takes one request after another.
 
     A `patient` connection waits for as long as the server's heartbeat goes on. Any other gives
-    the server `host_timeout` for its whole answer.
+    the server `host_timeout` for each whole answer.
     """
 
-    def __init__(self, host: Host, *, patient: bool = True) -> None:
-        self.host, self.patient, self.patience = host, patient, host.timeout
+    def __init__(self, host: Host, terminal: TerminalSpec | None, *, patient: bool) -> None:
+        self.host, self.terminal, self.patient, self.patience = (
+            host,
+            terminal,
+            patient,
+            host.timeout,
+        )
         self.reader, self.greeted, self.marked = wire.Reader(MOST_BYTES), False, host.is_local
-        self.unconfirmed = bytearray(bootstrap.places_to_look(host))  # Sent again at a new login.
-        self.logins, self.shown, self.deadline = 0, 0, 0.0
+        self.logins, self.shown, self.deadline, self.release = 0, 0, 0.0, ""
         self.complaints = os.memfd_create("ssh")  # A ControlPersist master would hold a pipe open.
         self._log_in()
 
@@ -74,7 +73,9 @@ class Connection:
         assert self.process.stdin and self.process.stdout
         self.to_server, self.from_server = self.process.stdin, self.process.stdout
         os.set_blocking(self.to_server.fileno(), False)
-        self._write(bytes(self.unconfirmed))
+        term = os.environ.get("TERM", "") if self.terminal else ""
+        login = wire.Login(self.host.name, self.terminal, term, os.path.sameopenfile(1, 2))
+        self._write(bootstrap.places_to_look(self.host) + wire.encode(login))
 
     def _hang_up(self) -> None:
         self.to_server.close()
@@ -85,14 +86,15 @@ class Connection:
             self.process.kill()
             self.process.wait()
 
-    def request(self, kind: str, /, **fields: Any) -> None:
-        """Send the first message."""
-        data = wire.encode(kind, **wire.GREETING, server=self.host.name, **fields)
-        self.unconfirmed += data
-        self._write(data)
+    def request(self, message: NamedTuple) -> None:
+        """Send a request. The time for its answer starts now."""
+        self.deadline = 0.0
+        if self.patient:
+            self.patience = _PATIENCE * self.host.timeout
+        self.send(message)
 
-    def send(self, kind: str, payload: bytes = b"", /, **fields: Any) -> None:
-        self._write(wire.encode(kind, payload, **fields))
+    def send(self, message: NamedTuple) -> None:
+        self._write(wire.encode(message))
 
     def _write(self, data: bytes) -> None:
         """A failure shows at the next `receive`, with its reason."""
@@ -104,52 +106,52 @@ class Connection:
                     self.deadline = self.deadline or time.monotonic()
                 rest = rest[self.to_server.write(rest) or 0 :]
 
-    def greet(self) -> None:
-        """Wait until the server's tpython has spoken."""
-        if not self.greeted:
-            self._check_greeting(self._next().fields)
-
-    def receive(self) -> Message:
+    def receive(self) -> Frame:
         """The next message. Raises the server's refusal, or ServerError."""
-        self.greet()
-        while (message := self._next()).kind == "beat":
+        if not self.greeted:
+            self._check_greeting(self._next()._replace(kind="Hello"))
+        while (frame := self._next()).holds(wire.Beat):
             pass
-        self.check(message.fields, _SHAPES.get(str(message.kind), {}))
-        if message.kind == "error":
-            cause, fix, code = (message.fields[key] for key in ("cause", "fix", "code"))
-            raise TpythonError(self._naming_host(cause[:4000]), fix[:4000], code)
-        return message
+        if frame.holds(wire.Refusal):
+            cause, fix, code, kind = self.decode(frame, wire.Refusal)
+            code = code if code > 0 else CANNOT_START
+            raise TpythonError(self._naming_host(cause[:4000]), fix[:4000], code, kind)
+        return frame
 
-    def expect(self, kind: str, shape: object = None) -> Message:
-        """Wait for a message of this kind, and show what the server says until then."""
-        while (message := self.receive()).kind != kind:
-            if message.kind not in ("out", "err"):
-                raise self.garbled("it ended early" if message.kind == "exit" else "")
-            self.show(message)
-        self.check(message.fields, shape or {})
-        return message
+    def next_answer(self) -> Frame:
+        """Show what the server says until a message of another kind comes."""
+        while (frame := self.receive()).holds(wire.Output):
+            self._show(self.decode(frame, wire.Output))
+        return frame
 
-    def ask(self, kind: str, shape: object, /, **fields: Any) -> Json:
-        self.request(kind, **fields)
-        return self.expect("answer", shape).fields
+    def expect(self, kind: type[_T]) -> _T:
+        return self.decode(self.next_answer(), kind)
 
-    def show(self, message: Message) -> None:
+    def expect_many(self, kind: type[_T], end: type) -> Iterator[_T]:
+        while not (frame := self.next_answer()).holds(end):
+            yield self.decode(frame, kind)
+
+    def decode(self, frame: Frame, kind: type[_T]) -> _T:
+        if not frame.holds(kind):
+            raise self._garbled("it ended early" if frame.holds(wire.Exit) else "")
+        try:
+            return frame.read_as(kind)
+        except ValueError:
+            raise self._garbled() from None
+
+    def _show(self, output: wire.Output) -> None:
         """Print output that is tpython's own, so that it cannot drive the terminal."""
-        self.shown += len(message.payload)
+        self.shown += len(output.data)
         if self.shown > MOST_BYTES:
             raise self._too_large()
-        lines = os.fsdecode(message.payload).replace("\r\n", "\n").split("\n")
+        lines = os.fsdecode(output.data).replace("\r\n", "\n").split("\n")
         for at, line in enumerate(lines):
             if line.startswith("tpython: "):
                 lines[at] = f"tpython: {self._naming_host(line.removeprefix('tpython: '))}"
         safe = os.fsencode("\n".join(map(text.printable, lines)))
-        wire.write_all(1 if message.kind == "out" else 2, safe)
+        wire.write_all(2 if output.is_stderr else 1, safe)
 
-    def check(self, fields: Json, shape: object) -> None:
-        if not shapes.fits(fields, shape):
-            raise self.garbled()
-
-    def garbled(self, how: str = "") -> ServerError:
+    def _garbled(self, how: str = "") -> ServerError:
         cause = f"the answer of {self.host.name} is garbled{f': {how}' if how else ''}."
         return ServerError("tpython", cause, "Check that `tpython doctor` runs there.")
 
@@ -160,19 +162,19 @@ class Connection:
     def _naming_host(self, words: str) -> str:
         return words if f"{self.host.name}:" in words else f"{self.host.name}: {words}"
 
-    def _check_greeting(self, fields: Json) -> None:
-        self.check(fields, {"version": int})
-        if fields["version"] != wire.VERSION:
-            release = str(fields.get("release", "?"))[:40]
+    def _check_greeting(self, frame: Frame) -> None:
+        version, self.release = self.decode(frame, wire.Hello)
+        if version != wire.VERSION:
+            fix = "Upgrade tpython here: in an up-to-date clone, run `pip install .`"
             raise ServerError(
                 "tpython",
-                f"{self.host.name} has a newer tpython ({release}), whose answer has version "
-                f"{fields['version']}. This one ({__version__}) reads version {wire.VERSION}.",
-                "Upgrade tpython here.",
+                f"{self.host.name} has tpython {self.release[:40]}, which speaks protocol "
+                f"{version}. This one ({__version__}) speaks {wire.VERSION}.",
+                bootstrap.install_hint(self.host) if version < wire.VERSION else fix,
             )
         self.greeted = True
 
-    def _next(self) -> Message:
+    def _next(self) -> Frame:
         buffer = self.reader.buffer
         while True:
             if not self.marked and (at := buffer.find(MARK + b"\n")) >= 0:
@@ -180,22 +182,22 @@ class Connection:
                 self.marked = True
             if not self.marked:
                 if len(buffer) > _MOST_NOISE:
-                    raise self.garbled("its login prints over 1 MiB")
+                    raise self._garbled("its login prints over 1 MiB")
             elif not self.greeted and buffer and MARK.startswith(buffer[: len(MARK)]):
                 if b"\n" in buffer or len(buffer) > _MOST_NOISE:
                     report = bytes(buffer[len(MARK) :]).partition(b"\n")[0]
                     raise bootstrap.without_tpython(self.host, report.decode(errors="replace"))
-            elif message := self._parse():
-                return message
+            elif frame := self._parse():
+                return frame
             self._read()
 
-    def _parse(self) -> Message | None:
+    def _parse(self) -> Frame | None:
         try:
             return self.reader.next()
         except wire.TooLargeError:
             raise self._too_large() from None
         except ValueError:
-            raise self.garbled() from None
+            raise self._garbled() from None
 
     def _read(self) -> None:
         if not self.deadline or (self.patient and self.greeted):
@@ -211,7 +213,7 @@ class Connection:
         if self.greeted:
             raise LostError("ssh", f"the connection to {name} was lost.", "Try again.")
         if self.marked:
-            raise self.garbled("it ended early")
+            raise self._garbled("it ended early")
         self._log_in_again()
 
     def _log_in_again(self) -> None:
@@ -235,37 +237,3 @@ def _is_control_master(ssh_pid: int) -> bool:
         return any(socket.laddr for socket in psutil.Process(ssh_pid).net_connections("unix"))
     except psutil.Error:
         return False
-
-
-@contextmanager
-def to_all(hosts: Iterable[Host], *, patient: bool = True) -> Iterator[list[Connection]]:
-    """Log in to all of them at once."""
-    with ExitStack() as stack:
-        yield [stack.enter_context(Connection(host, patient=patient)) for host in hosts]
-
-
-def side_by_side(
-    connections: Iterable[Connection], work: Callable[[Connection], _T]
-) -> tuple[dict[Host, _T], dict[Host, TpythonError]]:
-    """Do the work on all at once. Returns the results and the errors, in the order given."""
-    outcomes: dict[Host, Any] = {}
-
-    def run(connection: Connection) -> None:
-        try:
-            outcomes[connection.host] = work(connection)
-        except Exception as error:
-            outcomes[connection.host] = error
-
-    threads = {c.host: threading.Thread(target=run, args=[c], daemon=True) for c in connections}
-    outcomes = dict.fromkeys(threads)
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    for thread in threads.values():  # Signals are left to the main thread.
-        thread.start()
-    signal.pthread_sigmask(signal.SIG_SETMASK, before)
-    for thread in threads.values():
-        thread.join()
-    for outcome in outcomes.values():
-        if isinstance(outcome, Exception) and not isinstance(outcome, TpythonError):
-            raise outcome
-    errors = {host: it for host, it in outcomes.items() if isinstance(it, TpythonError)}
-    return {host: it for host, it in outcomes.items() if host not in errors}, errors

@@ -1,1 +1,0 @@
-"""Run tpython on another server, over one ssh login. That server keeps its jobs' records."""

@@ -1,0 +1,1 @@
+"""The login to another server, and the messages that pass over it."""
