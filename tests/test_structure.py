@@ -1,10 +1,13 @@
 """The layers and the seams that docs/architecture.md describes."""
 
 import ast
+import graphlib
 import importlib
 import inspect
 import re
+from collections import defaultdict
 
+import pytest
 from bed.lab import REPOSITORY
 
 from tpython.cli.step import STEPS
@@ -83,9 +86,8 @@ def test_nothing_above_the_backends_asks_whether_a_job_is_on_slurm():
 
 
 def test_only_topology_knows_a_vendor():
-    assert {package(m) for m in modules_with(r"\bnvml\b|import pynvml|_VISIBLE_DEVICES")} == {
-        "topology"
-    }
+    signs = r"\bnvml\b|import pynvml|NVML|_VISIBLE_DEVICES|CUDA|MIG-|/dev/(nvidia|kfd)|vendor =="
+    assert {package(module) for module in modules_with(signs)} == {"topology"}
 
 
 def test_each_step_names_a_function():
@@ -112,3 +114,52 @@ def test_each_request_is_typed_and_has_a_function_with_its_fields():
         caller = ("caller",) if request in serve.WITH_CALLER else ()
         assert tuple(inspect.signature(function).parameters) == (*caller, *request._fields)
     assert not re.search(r"\b(Any|Json|Options)\b", SOURCES["tpython.servers.messages"])
+
+
+def test_no_module_imports_itself_by_way_of_others():
+    def module_of(name):
+        return name if name in SOURCES else name.rpartition(".")[0]
+
+    needs = {module: set(map(module_of, imports(source))) for module, source in SOURCES.items()}
+    assert "topology.protocol" in needs["topology.nvml"]
+    graphlib.TopologicalSorter(needs).prepare()  # Its CycleError lists the modules.
+
+
+def test_a_class_name_has_one_meaning():
+    modules_by_name = defaultdict(list)
+    for module, source in SOURCES.items():
+        for name in re.findall(r"(?m)^class ([A-Z]\w*)", source):
+            modules_by_name[name].append(module)
+    assert len(modules_by_name) > 100
+    assert {name: found for name, found in modules_by_name.items() if len(found) > 1} == {}
+
+
+def stands_for_if(node):
+    """Whether it multiplies by a truth value, or passes `bool` as a callback that does nothing."""
+    if isinstance(node, ast.arguments):
+        return "bool" in map(ast.unparse, filter(None, [*node.defaults, *node.kw_defaults]))
+    if not (isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult)):
+        return False
+    right = ast.unparse(node.right)
+    if isinstance(node.right, ast.Compare) or re.match(r"(bool|any|all)\(|not |.* and ", right):
+        return True
+    is_sequence = isinstance(node.left, (ast.List, ast.JoinedStr)) or (
+        isinstance(node.left, ast.Constant) and isinstance(node.left.value, (str, bytes))
+    )
+    return is_sequence and not re.search(r"len\(|^[\dA-Z_ +-]+$", right)
+
+
+@pytest.mark.parametrize(
+    "line", ["'s' * (n > 1)", "[word] * job.held", "size * bool(x)", "def f(on_end=bool): ..."]
+)
+def test_the_disguises_of_if_are_known(line):
+    assert any(map(stands_for_if, ast.walk(ast.parse(line))))
+
+
+def test_if_is_written_as_if():
+    assert [
+        f"{module}: {ast.unparse(node)}"
+        for module, source in SOURCES.items()
+        for node in ast.walk(ast.parse(source))
+        if stands_for_if(node)
+    ] == []

@@ -19,7 +19,7 @@ from functools import cache
 from tpython.base import files, locks, paths, store, text, typed_json
 from tpython.base.errors import TpythonError
 from tpython.base.store import Json
-from tpython.jobs import changes, failures, lifecycle, records, submissions, sweep_records
+from tpython.jobs import cause, changes, lifecycle, records, submissions, sweep_records
 from tpython.jobs.records import Job
 from tpython.workspace import configs, index, kinds, shared_files, snapshot
 
@@ -167,7 +167,7 @@ def _mark_writers() -> None:
 def _add_cause(job: Json, _submission: Json) -> None:
     """Version 1 recorded no cause of a failure."""
     if job.get("state") == "failed" and job.get("exit_code") and not job.get("reason"):
-        job["cause"] = job.get("cause") or failures.from_log(
+        job["cause"] = job.get("cause") or cause.from_log(
             typed_json.decode(Job, job), job["exit_code"]
         )
 

@@ -100,9 +100,9 @@ class Request(NamedTuple):
     python: str = ""
 
     @property
-    def is_for_a_cluster(self) -> bool:
-        """Whether the nodes of --nodes are a scheduler's to choose, and not those of --host."""
-        return self.slurm
+    def server_count(self) -> int:
+        """How many servers of --host it asks for. With SLURM, --nodes counts a cluster's nodes."""
+        return 0 if self.slurm else self.nodes
 
     @property
     def gpu_words(self) -> tuple[str, ...] | None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from tpython.base import paths
 from tpython.config.flags import Options
 from tpython.jobs.records import Job
-from tpython.model import Env, JobSpec, Request
+from tpython.model import Env, JobSpec
 
 if TYPE_CHECKING:
     from tpython.launch.draft import Draft
@@ -71,20 +71,6 @@ class Backend(Protocol):
         """Returns how many have changed. One may have started meanwhile."""
 
     def locate(self, job: Job) -> Whereabouts: ...
-
-
-def submitter_for(request: Request) -> Submitter:
-    if request.slurm:
-        from tpython.backends.slurm.submit import SlurmSubmitter
-
-        return SlurmSubmitter()
-    from tpython.backends.local.submit import QueueSubmitter
-
-    if request.queue or request.prints_only:
-        return QueueSubmitter()
-    from tpython.backends.local.foreground import ForegroundSubmitter
-
-    return ForegroundSubmitter()
 
 
 def reachable_hosts() -> tuple[str, ...]:

@@ -110,15 +110,3 @@ def load(kind: type[_Value], path: str) -> _Value:
     data = read(path)
     with understanding(path):
         return typed_json.decode(kind, data)
-
-
-def pack(value: NamedTuple) -> Json:
-    return dict(typed_json.encode(value))
-
-
-def unpack(kind: type[_Value], data: Json, **parts: Any) -> _Value:
-    return typed_json.decode(kind, data)._replace(**parts)
-
-
-def frozen(value: object) -> object:
-    return tuple(map(frozen, value)) if isinstance(value, list) else value

@@ -15,7 +15,7 @@ from tpython.base.typed_json import UnixTime
 from tpython.command import shell
 from tpython.control import actions
 from tpython.control.ids import JobSelection
-from tpython.jobs import changes, failures, records, reservations, submissions, usage
+from tpython.jobs import cause, changes, records, reservations, submissions, usage
 from tpython.jobs.health import Symptom
 from tpython.jobs.records import UNFINISHED, Job, Usage
 from tpython.jobs.submissions import Submission
@@ -139,7 +139,7 @@ def summary_of_sweep(jobs: Iterable[Job]) -> SweepSummary:
             counts[job.state] += 1
             yield job
 
-    causes = failures.grouped(counted())
+    causes = cause.grouped(counted())
     return SweepSummary(dict(counts), causes)
 
 
@@ -164,7 +164,7 @@ def _summary(job: Job) -> JobSummary:
         slurm_id=job.slurm_id or None,
         point=job.point or None,
         pid=actions.script_pid(job),
-        cause=failures.cause_of(job) or None,
+        cause=cause.of(job) or None,
         health=usage.read(job)[1],
     )
 
@@ -224,7 +224,7 @@ def _grouped_rows(ids: Sequence[int], problems: list[str]) -> Iterator[JobRow]:
 
 def _row(job: Job) -> JobRow:
     reason, _, place = actions.locate(job)
-    notes = [failures.cause_of(job) or reason, place, *(f.text for f in usage.read(job)[1][:1])]
+    notes = [cause.of(job) or reason, place, *(f.text for f in usage.read(job)[1][:1])]
     request = job.request
     words = shell.join(request.command if request.name else request.args)
     if request.kind == "each":
@@ -265,7 +265,7 @@ def _sweep_row(sweep: Submission, example: Job) -> JobRow:
         ),
     ]
     for failed in actions.readable([sweep.first_id + letters.find("F")] if "F" in letters else []):
-        notes.append(f"job {text.job_label(failed.id)}: {failures.cause_of(failed)}")
+        notes.append(f"job {text.job_label(failed.id)}: {cause.of(failed)}")
     first = [*jobs, *actions.readable(sweep.ids[:_NEWEST])]
     started = min((job.started for job in first if job.started), default=0)
     return JobRow(

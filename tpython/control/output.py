@@ -10,7 +10,7 @@ from tpython.base import paths, text
 from tpython.base.errors import TpythonError
 from tpython.control import actions
 from tpython.control.ids import JobSelection
-from tpython.jobs import failures, log_reading, records
+from tpython.jobs import cause, log_reading, records
 from tpython.jobs.records import Job
 from tpython.process import attach
 
@@ -38,7 +38,7 @@ def print_logs(selection: JobSelection, lines: int | None, follow: bool, only_fa
 
 
 def _failed(job_ids: list[int], lines: int) -> None:
-    groups = failures.grouped(actions.current(job_ids))
+    groups = cause.grouped(actions.current(job_ids))
     for why, ids in groups:
         job = records.read(ids[0])
         others = f" and {len(ids) - 1:,} more" if len(ids) > 1 else ""

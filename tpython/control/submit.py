@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
-from tpython.backends.protocol import Receipt, submitter_for
+from tpython.backends.protocol import Receipt
+from tpython.backends.submitters import submitter_for
 from tpython.base import paths, runtime, text
 from tpython.base.errors import TpythonError, usage
 from tpython.jobs.submissions import Submission

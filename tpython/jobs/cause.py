@@ -7,10 +7,12 @@ import re
 import signal
 import time
 from collections import deque
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from tpython.base import files, text
 from tpython.config.flags import FLAGS
+from tpython.jobs.records import Job
 from tpython.model import Request
 
 OUT_OF_MEMORY = "killed by the kernel for lack of memory"
@@ -155,3 +157,26 @@ def hint(request: Request, exit_code: int, last_output: bytes, failure: Failure)
     if flag := next((arg for arg in ours if os.fsencode(arg) in refused), None):
         return f"{flag} went to the script. If it is meant for tpython, put it before the script."
     return ""
+
+
+def of(job: Job) -> str:
+    """Empty unless the job has failed."""
+    if job.state not in ("failed", "lost"):
+        return ""
+    return job.cause or job.reason or "unknown"
+
+
+def from_log(job: Job, exit_code: int) -> str:
+    from tpython.jobs import log_reading
+
+    output = log_reading.last_text(job)
+    return find(output, exit_code, short_of_memory="oom-kill event" in output).cause
+
+
+def grouped(jobs: Iterable[Job]) -> list[tuple[str, list[int]]]:
+    """Each cause, as its first job has it, with its jobs. The most frequent comes first."""
+    groups: dict[str, tuple[str, list[int]]] = {}
+    for job in jobs:
+        if why := of(job):
+            groups.setdefault(pattern_of(why), (why, []))[1].append(job.id)
+    return sorted(groups.values(), key=lambda group: -len(group[1]))

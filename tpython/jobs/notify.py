@@ -16,7 +16,7 @@ from typing import Any
 from tpython.base import environment, paths, text
 from tpython.base.errors import TpythonError, usage
 from tpython.config.files import parse_toml
-from tpython.jobs import failures, records, submissions
+from tpython.jobs import cause, records, submissions
 from tpython.jobs.records import Job
 from tpython.jobs.submissions import Submission
 from tpython.model import Env
@@ -99,7 +99,7 @@ def _causes(submission: Submission) -> str:
             failed.append(records.read(job_id))
     return "".join(
         f"\n{len(ids)} failed, such as job {ids[0]}: {why}"
-        for why, ids in failures.grouped(failed)[:5]
+        for why, ids in cause.grouped(failed)[:5]
     )
 
 

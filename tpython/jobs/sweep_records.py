@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
-from tpython.base import locks, paths, store
+from tpython.base import locks, paths, store, typed_json
 from tpython.base.errors import usage
 from tpython.config.settings import project_root
 
@@ -68,7 +68,7 @@ def read(name: str, root: str) -> SweepRecord:
 
 
 def write(record: SweepRecord) -> None:
-    store.write(_path(record.name, record.root), store.pack(record), durable=True)
+    store.write(_path(record.name, record.root), typed_json.encode(record), durable=True)
 
 
 @contextmanager

@@ -76,7 +76,7 @@ class RemoteLaunch:
 
     def flags_for(self, host: Host, options: Options) -> Options:
         sent = {name: value for name, value in options.items() if name not in _USED_UP}
-        if not self.request.is_for_a_cluster:
+        if self.request.server_count:
             sent.pop("nodes", None)
         for name in ("log_file", "taskset_scripts_dir"):
             if sent.get(name, "").startswith("/"):
@@ -138,7 +138,7 @@ def start(launch: RemoteLaunch) -> int:
     named = beside_awaited(request._asdict(), ask.named(request.host))
     if request.host == "all" and request.nodes <= 1:
         raise usage("one job cannot run on all servers.", "Use --host any, or add --nodes.")
-    if request.nodes > 1 and not request.is_for_a_cluster:
+    if request.server_count > 1:
         return _on_several(launch, _team(launch, named))
     if request.prints_only:
         return _print(launch, _choices(launch, named)[0][0])

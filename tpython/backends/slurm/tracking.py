@@ -13,7 +13,7 @@ from tpython.backends.slurm import client
 from tpython.backends.slurm.client import QueueEntry
 from tpython.base import paths, store, text
 from tpython.base.errors import CANNOT_START, TpythonError
-from tpython.jobs import failures, lifecycle, records
+from tpython.jobs import cause, lifecycle, records
 from tpython.jobs.records import UNFINISHED, Job
 
 _WAITING = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT")
@@ -138,7 +138,7 @@ def update(job: Job, entry: QueueEntry | None) -> Job:
                 owned.move("queued" if owned.job.state == "held" else "running")
             ended = status.ended if state not in UNFINISHED else 0
             if state == "failed" and exit_code and not reason:
-                fields["cause"] = failures.from_log(job, exit_code)
+                fields["cause"] = cause.from_log(job, exit_code)
             owned.move(state, reason, **fields, exit_code=exit_code, ended=ended)
         return owned.job
 
