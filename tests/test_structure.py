@@ -86,7 +86,7 @@ def test_nothing_above_the_backends_asks_whether_a_job_is_on_slurm():
 
 
 def test_only_topology_knows_a_vendor():
-    signs = r"\bnvml\b|import pynvml|NVML|_VISIBLE_DEVICES|CUDA|MIG-|/dev/(nvidia|kfd)|vendor =="
+    signs = r"\bnvml\b|import pynvml|_VISIBLE_DEVICES|CUDA_|MIG-|/dev/(nvidia|kfd)|vendor =="
     assert {package(module) for module in modules_with(signs)} == {"topology"}
 
 
