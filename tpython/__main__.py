@@ -13,24 +13,7 @@ def main() -> None:
     environment.leave_job()
     from tpython.cli.router import route
 
-    _migrate()
     route(os.path.basename(sys.argv[0]), sys.argv[1:])
-
-
-def _migrate() -> None:
-    """Bring what an earlier release stored to today's format, before any verb reads it."""
-    from tpython.base import errors, paths, store, text
-
-    try:
-        paths.anchor()
-        if not os.path.exists(store.migrated_mark()) and os.access(paths.home(), os.W_OK):
-            from tpython import migration
-
-            migration.run()
-    except OSError as error:
-        problem = errors.from_os(error, f"bring the records in {paths.home()} to today's format")
-        text.say(str(problem))
-        sys.exit(problem.code)
 
 
 def _shield_imports() -> None:

@@ -164,6 +164,15 @@ def _mark_writers() -> None:
     paths.remove_tree(folder)
 
 
+def _move_sender_to_context(submission: Json) -> None:
+    """Version 2 kept a sent job's directory and Python among the flags of each job."""
+    with suppress(FileNotFoundError, store.UnreadableError):
+        request = store.read(f"{paths.job(submission['first_id'])}/job.json")["request"]
+        submission["context"] |= {
+            key: request[key] for key in ("origin", "python") if key in request
+        }
+
+
 def _add_cause(job: Json, _submission: Json) -> None:
     """Version 1 recorded no cause of a failure."""
     if job.get("state") == "failed" and job.get("exit_code") and not job.get("reason"):
@@ -237,7 +246,11 @@ def _remove_half_removed_workspaces() -> None:
 
 
 # Each changes the JSON of a submission, of a job, or else any file. They run in this order.
-_SUBMISSION_STEPS: list[Callable[[Json], None]] = [_archive_to_snapshot, _index_for_library]
+_SUBMISSION_STEPS: list[Callable[[Json], None]] = [
+    _archive_to_snapshot,
+    _move_sender_to_context,
+    _index_for_library,
+]
 _JOB_STEPS: list[Callable[[Json, Json], None]] = [_add_cause, _add_values, _tally_held_job]
 _STORE_STEPS: list[Callable[[], None]] = [
     _merge_divided_sweeps,

@@ -95,13 +95,10 @@ class Request(NamedTuple):
 
     host: str = ""  # A stored job has it only if it runs on several servers.
     env: tuple[str, ...] = ()
-    # For a job that another machine sent: the directory there, and the Python that it asked for.
-    origin: str = ""
-    python: str = ""
 
     @property
     def server_count(self) -> int:
-        """How many servers of --host it asks for. With SLURM, --nodes counts a cluster's nodes."""
+        """How many servers of --host the job spans. With --slurm, --nodes counts the cluster's."""
         return 0 if self.slurm else self.nodes
 
     @property
@@ -216,6 +213,9 @@ class Context(NamedTuple):
     open_files: int = 0
     notify: tuple[str, ...] = ()
     policy: Policy | None = None  # Never stored.
+    # For a job that another machine sent: the directory there, and the Python that it asked for.
+    origin: str = ""
+    python: str = ""
 
 
 class Workspace(NamedTuple):

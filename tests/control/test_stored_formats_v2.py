@@ -76,6 +76,10 @@ def test_a_sweep_on_another_server_and_the_code_that_it_received(servers, stored
     rename_record(server.home / ".local/state/tpython/sweeps", server.project, "wide")
     rename_record(server.home / ".local/state/tpython/received", server.project)
     assert me.json("show", "wide")["sweep"]["counts"] == {"succeeded": 1, "failed": 1}
+    sent = json.loads(
+        next(server.home.glob(".local/state/*/submissions/*/submission.json")).read_text()
+    )
+    assert sent["context"]["origin"] == str(me.project)
     result = me.run("sweep", "wide.toml", "--host", "s1", "--wait", code=1)
     assert "1 already succeeded" in result.stderr
     assert "today a: 2 loss=2" in me.log("s1:3")

@@ -128,7 +128,7 @@ def show(selection: JobSelection) -> Shown:
     if len(selection.words) <= 1 and selection.first_sweep():
         return Shown(summary_of_sweep(actions.current(selection.ids("show"))))
     job = selection.one_job("show")
-    return Shown(None, (_summary(job), _details(job)), job.request.origin)
+    return Shown(None, (_summary(job), _details(job)), submissions.of(job).context.origin)
 
 
 def summary_of_sweep(jobs: Iterable[Job]) -> SweepSummary:
@@ -176,7 +176,7 @@ def _details(job: Job) -> JobDetails:
     submission = submissions.of(job)
     workspace, request = submission.workspace, job.request
 
-    edits = f"{submission.folder}/edits.diff"
+    edits = saved_code.edits_path(submission)
     with suppress(OSError):
         saved_code.record_edits(submission, any_size=True)
     with suppress(OSError):

@@ -57,16 +57,19 @@ class EarlierLaunch(NamedTuple):
     id: int
     request: Request
     servers: str
+    origin: str  # The directory on the machine that sent it, if one did.
 
 
 def earlier_launch(verb: str, selection: JobSelection) -> EarlierLaunch:
     job = selection.one_job(verb)
-    return EarlierLaunch(job.id, Request(**flags_of(job, ())), job.request.host)
+    origin = submissions.of(job).context.origin
+    return EarlierLaunch(job.id, Request(**flags_of(job, ())), job.request.host, origin)
 
 
 def spec_from(job: Job, typed: Options, extra: Sequence[str]) -> JobSpec:
     submission, request = submissions.of(job), job.request
-    before = flags_of(job, extra)
+    sender = {name: getattr(submission.context, name) for name in resolve.OF_SENDER}
+    before = flags_of(job, extra) | sender
     if any(name in typed for name in flags.GPU_CHOICES) and "gpus" not in typed:
         before["gpus_at"] = None
     reuses = not typed.get("fresh_code") and typed.get("new_dir", request.new_dir)
@@ -81,6 +84,6 @@ def environment_of(submission: Submission) -> Env:
     plain, _ = environment.split_secrets(submission.context.env)
     if missing := [name for name in submission.secret_names if name not in os.environ]:
         text.say(f"secrets are not kept, and this shell does not set {text.some(missing)}.")
-    # An earlier release took more variables for secrets.
+    # A name that held a secret then may hold a plain value now.
     unkept = {name: os.environ[name] for name in submission.secret_names if name in os.environ}
     return unkept | plain | secrets

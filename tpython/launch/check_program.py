@@ -19,8 +19,8 @@ def _examine(request: Request, context: Context, saved: Workspace | None) -> Pro
     if request.kind == "each":
         interpreter.locate(request.shell or "bash", context.env, context.cwd)
     python = interpreter.find_python(context.env, context.cwd)
-    if request.python and not (python and request.python.endswith(f"/{python}")):
-        python = request.python  # Its folder is first on PATH, but it has another name.
+    if context.python and not (python and context.python.endswith(f"/{python}")):
+        python = context.python  # Its folder is first on PATH, but it has another name.
     if request.launched_by:
         named = interpreter.locate(request.launched_by, context.env, context.cwd)
         if named.endswith("/torchrun"):
@@ -154,7 +154,7 @@ def check(spec: JobSpec) -> Callable[[], Program]:
     if (
         not request.ddp
         or request.launcher == "direct"
-        or not (request.python or interpreter.find_python(context.env, context.cwd))
+        or not (context.python or interpreter.find_python(context.env, context.cwd))
         or not os.path.isdir(context.cwd)  # --basic, on a server that lacks the project.
     ):
         return lambda: program

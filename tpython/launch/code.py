@@ -22,7 +22,7 @@ def source_of(spec: JobSpec) -> Source:
 
     request, program, context, _, saved = spec[:5]
     root, wide = freeze.find_root(context.cwd, program.script if request.kind == "script" else "")
-    source = freeze.Source(root, wide, experiment=program.experiment, sent=bool(request.origin))
+    source = freeze.Source(root, wide, experiment=program.experiment, sent=bool(context.origin))
     if saved:
         source = source._replace(
             root=saved.root, saved=saved.restored, commit=saved.commit, dirty=saved.dirty

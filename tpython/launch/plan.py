@@ -23,7 +23,7 @@ def make_plan(spec: JobSpec, placement: Placement, code: Code, job: Job | None =
         plan = plan._replace(env=plan.env | added)
     if job:
         return plan._replace(env=caller | plan.env | _job_variables(job, plan, spec.context))
-    if spec.request.python:  # No environment is active in the shell that gets a server's plan.
+    if spec.context.python:  # No environment is active in the shell that gets a server's plan.
         plan = plan._replace(env={"PATH": caller["PATH"]} | plan.env)
     if not (spec.request.shell or spec.request.conda_env):
         return plan

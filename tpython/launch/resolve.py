@@ -20,6 +20,8 @@ _ONLY_FOR_SLURM = (
     "nodes partition account qos constraint nodelist exclude comment mem requeue sbatch"
 ).split()
 _NOT_FOR_SLURM = ("gpu_mem", "per_gpu", "retries", "kill_after", "reservation")
+# What a server lays beside the flags of a job that was sent to it. They go to the Context.
+OF_SENDER = ("origin", "python")
 
 
 class EnvKey(NamedTuple):
@@ -61,6 +63,7 @@ def resolve(
         options.pop("cpus", None)  # A default is meant for SLURM.
     if options.get("host") == "local":
         options["host"] = ""
+    of_sender = {name: options.pop(name) for name in OF_SENDER if name in options}
     request = Request(**options)
     if request.ranks_from:
         request = request._replace(ddp=request.ddp or 1)  # Until _with_ranks has counted.
@@ -82,7 +85,15 @@ def resolve(
     os.umask(umask := os.umask(0o077))
     open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     context = Context(
-        cwd, env, config.settings, umask, cpus, open_files, request.notify, config.policy
+        cwd,
+        env,
+        config.settings,
+        umask,
+        cpus,
+        open_files,
+        request.notify,
+        config.policy,
+        **of_sender,
     )
     if request.ranks_from and "ddp" not in typed:
         request = _with_ranks(request, context, options)

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 # Defaults that are about this machine. The server has its own.
 _OF_THE_MACHINE = ("gpus", "strip_gpus", "cpu_range", "allow_on_slurm")
-_USED_UP = ("host", "env", "workdir", "python", "origin")
+_USED_UP = ("host", "env", "workdir")
 _NAME_JOBS = ("after", "after_any", "reservation")
 
 
@@ -353,7 +353,7 @@ def _directory_here(server: Server, earlier: EarlierLaunch) -> str:
     shares_home = server.identity.store == Server(ask.LOCAL).identity.store
     if shares_home and os.path.isdir(earlier.request.workdir):
         return earlier.request.workdir
-    return earlier.request.origin or os.getcwd()
+    return earlier.origin or os.getcwd()
 
 
 def as_run_here(server: Server, selection: JobSelection, run: ComparedRun) -> ComparedRun:
@@ -392,7 +392,7 @@ def again(
             _again_there, server.host, messages.Rerun(earlier.id, sent, extra, variables)
         )
     # Nothing that a server says may pick our variables, or run a program here.
-    ours = {"env": (), "notify": (), "python": "", "origin": ""}
+    ours = {"env": (), "notify": ()}
     before = earlier.request._asdict() | ours | {"workdir": _directory_here(server, earlier)}
     before = rerun.with_extra(before, extra)
     typed = {"host": earlier.servers or server.name} | typed

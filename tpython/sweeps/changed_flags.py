@@ -9,6 +9,7 @@ from tpython.base.errors import usage
 from tpython.config.flags import Options
 from tpython.control import actions, update
 from tpython.jobs import submissions
+from tpython.launch.resolve import OF_SENDER
 from tpython.model import JobSpec
 
 _OF_THE_COMMAND = (
@@ -19,8 +20,7 @@ _OF_THE_COMMAND = (
     "fresh_code",
     "hold",
     "time",
-    "origin",
-    "python",
+    *OF_SENDER,
 )
 
 

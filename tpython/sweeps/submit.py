@@ -82,10 +82,10 @@ class Submitted(NamedTuple):
 def order_of(options: Options, path: str, content: str, extra: Sequence[str]) -> Order:
     """`options` are all flags of `tpython sweep`, and `content` is that of the file at `path`."""
     stored = {name: value for name, value in options.items() if name not in _NOT_STORED}
-    kept = notify.without_urls(content)
+    kept, of_launch = notify.without_urls(content), (*Request._fields, *resolve.OF_SENDER)
     return Order(
         file.read(content, path, grid.choice_of(options, extra)),
-        {name: value for name, value in options.items() if name in Request._fields},
+        {name: value for name, value in options.items() if name in of_launch},
         tuple(extra),
         {"file": os.path.abspath(path), "text": kept, "options": stored},
         again=options.get("again", False),

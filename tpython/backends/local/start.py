@@ -93,7 +93,7 @@ def start_line(start: Start, ready: Ready, workspace: Workspace | None) -> str:
     parts = [text.name_gpus(job.gpus)] if job.gpus else []
     parts += [
         f"CPUs {job.cpus}{shared}" if job.cpus else "any CPU",
-        code.describe(workspace, was_sent=bool(job.request.origin)),
+        code.describe(workspace, was_sent=bool(start.submission.context.origin)),
     ]
     parts.append(f"log {os.path.relpath(job.log, cwd) if paths.inside(job.log, cwd) else job.log}")
     changes = f"; arguments: {', '.join(ready.plan.changes)}" if ready.plan.changes else ""
