@@ -20,7 +20,6 @@ from tpython.launch import resolve
 _MEANT = {
     **dict.fromkeys(("ps", "ls", "list", "queue", "squeue"), "tpython jobs"),
     **dict.fromkeys(("cancel", "stop", "scancel"), "tpython kill"),
-    "torchrun": "tpython_ddpN, which starts torchrun with N ranks",
 }
 
 
