@@ -23,16 +23,14 @@ DATA_LOOP = """
     print(time.perf_counter() - start)
 """
 WRITING_LOOP = """
-    import os, shutil, time
-    names = [f"out/{folder}/{number}.txt" for folder in range(1000) for number in range(100)]
-    for folder in range(1000):
-        os.makedirs(f"out/{folder}")
-    start = time.perf_counter()
-    for name in names:
-        with open(name, "wb") as file:
-            file.write(b"result")
-    print(time.perf_counter() - start)
-    shutil.rmtree("out")
+    import os, tempfile, time
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as out:  # No disk hides the library's cost.
+        names = [f"{out}/{number}.txt" for number in range(100_000)]
+        start = time.perf_counter()
+        for name in names:
+            with open(name, "wb") as file:
+                file.write(b"result")
+        print(time.perf_counter() - start)
 """
 
 
@@ -70,9 +68,9 @@ def one_edit(user: User) -> Iterator[Result]:
     yield Result(work, ours / theirs, against(ours, theirs), 1)
 
 
-def _loop(user: User, code: str) -> list[float]:
+def _loop(user: User, code: str, *, data: bool) -> list[float]:
     """The time that a script's own loop takes, under tpython and under python."""
-    where = project(user, "beside", 300, data=True)
+    where = project(user, "beside", 300, data=data)
     user.write(f"{where}/loop.py", code)
 
     def inside(program: str):
@@ -82,14 +80,14 @@ def _loop(user: User, code: str) -> list[float]:
 
 
 def data_files(user: User) -> Iterator[Result]:
-    ours, theirs = _loop(user, DATA_LOOP)
+    ours, theirs = _loop(user, DATA_LOOP, data=True)
     work = "A loop in the job that opens and stats 100,000 data files, over `python`"
     yield Result(work, ours / theirs, against(ours, theirs), 1.05)
 
 
 def small_writes(user: User) -> Iterator[Result]:
-    ours, theirs = _loop(user, WRITING_LOOP)
-    work = "A loop in the job that writes 100,000 small files, over `python`"
+    ours, theirs = _loop(user, WRITING_LOOP, data=False)
+    work = "A loop in the job that writes 100,000 small files to a tmpfs, over `python`"
     yield Result(work, ours / theirs, against(ours, theirs), 1.3)
 
 

@@ -251,7 +251,8 @@ const char *for_writing(int at, const char *path, enum writing how) {
         return NOWHERE;
     bool matters = job.is_frozen && (may_be_frozen(name, strlen(name)) || is_module(name) ||
                                      (!is_there && may_lack_its_folder(at, path)));
-    return matters || may_be_shared(name) ? prepare(at, path, how, is_there) : path;
+    /* A file that is not there was marked when a job removed it. */
+    return matters || (is_there && may_be_shared(name)) ? prepare(at, path, how, is_there) : path;
 }
 
 struct move {
