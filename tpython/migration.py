@@ -30,8 +30,8 @@ def run() -> None:
     lock = locks.open_file(f"{paths.home()}/last_id")
     try:
         locks.take(lock, wait=True, byte=1)
-        if not os.path.exists(store.migrated_mark()) and _migrate():
-            files.attempt(files.write, store.migrated_mark())
+        if not os.path.exists(paths.migrated_mark()) and _migrate():
+            files.attempt(files.write, paths.migrated_mark())
     finally:
         locks.release(lock)
 

@@ -51,6 +51,11 @@ def submission(token: str) -> str:
     return f"{home()}/submissions/{token}"
 
 
+def migrated_mark() -> str:
+    """This file exists once all that is stored has been brought to today's version."""
+    return f"{home()}/migrated-to-{tpython.STORED_VERSION}"
+
+
 def workspaces() -> str:
     return f"{home()}/workspaces"
 

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, TypeVar
 
-from tpython.base import files, paths, typed_json
+import tpython
+from tpython.base import files, typed_json
 from tpython.base.errors import TpythonError
 
-VERSION = 3  # migration.py brings earlier versions forward.
+VERSION = tpython.STORED_VERSION
 
 Json = dict[str, Any]
 _Value = TypeVar("_Value", bound=NamedTuple)
@@ -85,11 +86,6 @@ def read(path: str) -> Json:
 def version_of(path: str) -> int:
     with understanding(path):
         return int(json.loads(files.read(path))["version"])
-
-
-def migrated_mark() -> str:
-    """This file exists once all that is stored has been brought to today's version."""
-    return f"{paths.home()}/migrated-to-{VERSION}"
 
 
 def damaged(path: str) -> UnreadableError:

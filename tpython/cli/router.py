@@ -9,7 +9,7 @@ import sys
 from importlib import import_module
 from typing import NoReturn
 
-from tpython.base import paths, store, text
+from tpython.base import paths, text
 from tpython.base.errors import USAGE, TpythonError, from_os, usage
 from tpython.cli.verbs import VERBS
 from tpython.command.split import HelpWantedError
@@ -47,7 +47,7 @@ def _run(program: str, words: list[str]) -> int:
         cause = f"the limit of open files is {most}, and tpython needs {_FEWEST_OPEN_FILES}."
         raise TpythonError(cause, "Raise it with `ulimit -n`.")
     paths.anchor()
-    if not os.path.exists(store.migrated_mark()) and os.access(paths.home(), os.W_OK):
+    if not os.path.exists(paths.migrated_mark()) and os.access(paths.home(), os.W_OK):
         import_module("tpython.migration").run()
     ranks = program.removeprefix("tpython_ddp")
     ddp = int(ranks) if ranks.isdigit() else 0

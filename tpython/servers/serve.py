@@ -9,7 +9,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tpython.base import paths, store, text
+from tpython.base import paths, text
 from tpython.base.errors import TpythonError, from_os
 from tpython.process import signals, tree
 from tpython.servers import messages
@@ -89,7 +89,7 @@ def _answer_all(caller: Caller) -> int:
         login.take_on_environment()
         text.speak_as(caller.login.server)
         # The login may have named another TPYTHON_HOME.
-        if not os.path.exists(store.migrated_mark()) and os.access(paths.home(), os.W_OK):
+        if not os.path.exists(paths.migrated_mark()) and os.access(paths.home(), os.W_OK):
             from tpython import migration
 
             migration.run()
