@@ -177,3 +177,18 @@ def test_the_new_names_complete(me):
         (["--after_any", ""], "s"),
     ):
         assert expected in me.run("_step", "complete", *words).stdout.split()
+
+
+def test_last_passes_over_a_launch_that_is_still_freezing_its_code(me):
+    me.commit()
+    me.run("probe.py")
+    me.write("new.py")
+    for name in ("git", "rsync"):
+        wait = f"until [ -e {me.home}/thaw ]; do sleep 0.02; done"
+        me.write(f"../slow/{name}", f'#!/bin/sh\n{wait}\nexec /usr/bin/{name} "$@"').chmod(0o755)
+    launch = me.start("probe.py", env={"PATH": f"{me.home}/slow:{me.env['PATH']}"})
+    until((me.state / "jobs/2").exists)
+    assert me.job("last")["id"] == 1
+    (me.home / "thaw").touch()
+    launch.finish()
+    assert me.job("last")["id"] == 2

@@ -1,6 +1,7 @@
 """Servers with a home each or one for all, used from a laptop or from one of them."""
 
 import json
+import shutil
 from collections import Counter
 
 import pytest
@@ -195,3 +196,27 @@ def test_two_nodes_share_an_experiment_and_a_log(site):
     if site.is_on_s1:
         message = me.refused("--host", "local,s1", "--nodes", "2", "probe.py", ddp=1, code=2)
         assert "are one machine" in message
+
+
+def test_a_sweeps_notification_url_is_not_saved_with_the_callers_own_code(site):
+    with (site.me.project / "lr.toml").open("a") as file:
+        file.write('\n[launch]\nnotify = "json://127.0.0.1:1/hush"\n')
+    site.me.run(*SWEEP, "--host", "all", "--hold")
+    saved = [path for path in site.me.state.glob("snapshots/**/*") if path.is_file()]
+    assert [path for path in saved if path.name == "point.py"]
+    assert [path for path in saved if b"hush" in path.read_bytes()] == []
+
+
+@in_modes(["separate homes, from a laptop"])
+def test_a_copied_home_is_another_store_and_one_server_can_be_given_up(site):
+    me, (s1, s2) = site.me, site.servers
+    me.run("status", "--host", "s1")
+    shutil.copytree(s1.home / ".local/state", s2.home / ".local/state", symlinks=True)
+    me.run(*BOTH)
+    until(lambda: site.counts() == {"running": 4, "queued": 2})
+    s2.power_off()
+    assert "gave up 3 jobs" in me.run("kill", "s2:lr", "--force").stderr
+    site.go()
+    assert "has lost 3 points" in me.run("wait", "lr", code=125).stderr
+    me.run(*SWEEP, "--host", "s1", "--wait")
+    assert (site.counts(), site.ran(1)) == ({"succeeded": 6}, {"s1": 6, "s2": 2})

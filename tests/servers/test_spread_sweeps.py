@@ -140,3 +140,10 @@ def test_max_parallel_holds_for_all_servers_together(me, servers):
     assert "changed 10" in me.run("update", "lr", "--max_parallel", "4").stderr
     me.run("release", "lr")
     until(lambda: me.json("show", "lr")["sweep"]["counts"] == {"running": 4, "queued": 6})
+
+
+def test_points_in_several_directories_are_not_sent_to_one(me, servers):
+    me.write("two.toml", "command = '--workdir {d} probe.py'\n[grid]\nd = ['a', 'b']")
+    for folder in "ab":
+        me.write(f"{folder}/probe.py")
+    assert "differ in --workdir" in me.refused("sweep", "two.toml", "--host", "s1", code=2)

@@ -154,17 +154,6 @@ def split_verb(
     return options, bare, rest
 
 
-def without_bare_words(words: Sequence[str], known: Mapping[str, Flag]) -> list[str]:
-    """A verb's flags, as they were typed."""
-    rest, kept = list(words), []
-    while rest and (word := rest.pop(0)) != "--":
-        if word.startswith("-") and word != "-":
-            before = [word, *rest]
-            _take_flag(word, rest, {}, known)
-            kept += before[: len(before) - len(rest)]
-    return kept
-
-
 def _after_script(rest: list[str], options: Options) -> tuple[str, ...]:
     args: list[str] = []
     while rest and rest[0] != "--":

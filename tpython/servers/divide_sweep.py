@@ -225,10 +225,15 @@ def run(servers: Servers, order: Order, host_word: str) -> SweepRun:
     def submit(server: Server, share: Share) -> Submitted:
         host = server.host
         setup = launch.setup(host, with_code=True)._replace(script="")  # Each point names its own.
-        given = order.given["options"] | {"again": order.again}
-        file_flags = launch.flags_for(host, order.sweep.launch)
         request = messages.SubmitPoints(
-            share, setup, order.given["file"], order.given["text"], given, file_flags, order.extra
+            share,
+            setup,
+            path=order.given["file"],
+            content=order.given["text"],
+            file_is_secret=order.file_is_secret,
+            options=order.given["options"] | {"again": order.again},
+            file_flags=launch.flags_for(host, order.sweep.launch),
+            extra=order.extra,
         )
         return _ask_with_consent(server, request, launch.code if setup.root else None)
 

@@ -154,6 +154,7 @@ def submit_points(
     setup: Setup,
     path: str,
     content: str,
+    file_is_secret: bool,
     options: Options,
     file_flags: Options,
     extra: tuple[str, ...],
@@ -165,7 +166,7 @@ def submit_points(
     order = sweeps.order_of(options | of_server, path, content, extra)
     sweep = order.sweep._replace(launch=file_flags)
     order = order._replace(sweep=sweep, typed=typed, defaults=setup.defaults, saved=code)
-    return _submit_share(caller, order, share)
+    return _submit_share(caller, order._replace(file_is_secret=file_is_secret), share)
 
 
 def resume_points(

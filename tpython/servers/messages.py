@@ -292,6 +292,7 @@ class SubmitPoints(NamedTuple):
     setup: Setup
     path: str
     content: str
+    file_is_secret: bool  # The file holds a notification URL, which `content` lacks.
     options: FlagValues
     file_flags: FlagValues  # Those of the file's [launch], in the server's terms.
     extra: tuple[str, ...]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import glob
 import json
 import os
-import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
@@ -13,6 +12,7 @@ from functools import cache
 from tpython.base import paths
 from tpython.base.errors import TpythonError
 from tpython.command import shell
+from tpython.process import programs
 from tpython.servers.ssh import bootstrap
 
 _MARK = "--tpython-environment--"
@@ -28,7 +28,8 @@ def take_on_environment() -> None:
     """
     program = os.environ.get("SHELL", "sh")
     found = _environment_of([program, "-l", "-i", "-c", _PRINT_ENVIRONMENT])
-    if found := found or _environment_of([program, "-l"], f"{_PRINT_ENVIRONMENT}\n"):
+    on_stdin = ["/bin/sh", "-c", 'echo "$1" | "$0" -l', program, _PRINT_ENVIRONMENT]
+    if found := found or _environment_of(on_stdin):
         # A profile may set PATH anew, without what ssh or an rc file had added.
         folders = f"{found.get('PATH', '')}:{os.environ.get('PATH', '')}".split(":")
         _switch_to(found | {"PATH": ":".join(dict.fromkeys(filter(None, folders)))})
@@ -88,21 +89,13 @@ def _conda_variables(prefix: str) -> list[str]:
     return [f"{name}={value}" for name, value in variables.items() if value != "***unset***"]
 
 
-def _environment_of(shell_argv: Sequence[str], stdin: str = "") -> dict[str, str]:
+def _environment_of(shell_argv: Sequence[str]) -> dict[str, str]:
     """What a shell that runs _PRINT_ENVIRONMENT prints. Empty if it never gets that far."""
-    # A file, since a pipe stays open for as long as anything lives that a profile started.
-    with open(os.memfd_create("environment"), "w+b") as output:
-        with suppress(OSError, subprocess.TimeoutExpired):
-            subprocess.run(
-                shell_argv,
-                input=stdin.encode(),
-                stdout=output,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-                timeout=_TIME_LIMIT,
-            )
-        output.seek(0)
-        entries = os.fsdecode(output.read()).partition(f"{_MARK}\n")[2].split("\0")[:-1]
+    try:
+        reply = programs.run(shell_argv, env=os.environ, limit=_TIME_LIMIT, cwd=os.getcwd())
+    except OSError:  # A time-out is one too.
+        return {}
+    entries = reply.out.partition(f"{_MARK}\n")[2].split("\0")[:-1]
     return dict(entry.split("=", 1) for entry in entries if "=" in entry[1:])
 
 
