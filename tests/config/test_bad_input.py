@@ -120,11 +120,6 @@ def test_inside_a_slurm_job_a_launch_is_refused_or_keeps_what_was_granted(me):
     assert me.probe("probe.py", "--allow_on_slurm", "1", env=env)["gpus"] == "5,6"
 
 
-def test_help_leads_with_examples(me):
-    assert "tpython train.py" in me.run().stdout.split("usage:")[0]
-    assert "--max_parallel" in me.run("sweep", "--help").stdout
-
-
 def test_from_a_deleted_directory_verbs_work_and_a_launch_is_refused(me):
     def from_nowhere(command):
         return me.spawn("sh", "-c", f"mkdir gone; cd gone; rmdir ../gone; tpython {command}")

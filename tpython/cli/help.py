@@ -8,20 +8,29 @@ from importlib import import_module
 from tpython.cli.verbs import VERBS
 from tpython.config.flags import FLAGS, GROUPS, SHORT, Flag
 
-_EXAMPLES = """\
+_OPENING = """\
 Run Python on a shared GPU server: free GPUs, their own cores, frozen code, a log.
 
-  tpython train.py --lr 1e-3                  on a free GPU
-  tpython_ddp4 --gpus 0 1 2 3 train.py        four ranks under torchrun
-  tpython --queue --gpu_mem 6G train.py       later, sharing a GPU
-  tpython sweep lr.toml --wait                a grid of runs
-  tpython_ddp8 --slurm --nodes 2 train.py     on a cluster
-  tpython --basic train.py                    only print the command
+usage: tpython      [flags] SCRIPT [script arguments]    on one GPU
+       tpython_ddpN [flags] SCRIPT [script arguments]    N ranks under torchrun
+       tpython VERB ...
 
-usage: tpython      [flags] [--] (SCRIPT | -m MODULE) [script arguments]
-       tpython_ddpN [flags] [--] (SCRIPT | -m MODULE) [script arguments]
-       tpython VERB ..."""
-_COLUMN = 31
+  tpython_ddp4 --gpus 0 1 2 3 train.py --lr 1e-3
+  tpython sweep train.py --set seed=1 --set seed=2 --wait
+  tpython results train --metric loss --mean_over seed"""
+_COMMON_VERBS = "status jobs logs show kill rerun sweep results wait exec".split()
+_COMMON_FLAGS = "gpus ngpus wait queue gpu_mem kill_after retries name host slurm basic".split()
+_ID = "ID is a job's number or name, a range such as 4-7, `last`, or a sweep's name"
+_SWEEP_FILE = """\
+A sweep without a file is named after its script. This file, lr.toml, is the sweep `lr`:
+
+  command = "train.py --out runs/{name}"    # each point adds --lr and --seed
+  metrics = ["loss"]                        # numbers to read from each log
+  [grid]
+  lr = [1e-3, 1e-2]
+  [repeat]
+  seed = [1, 2, 3]"""
+_COLUMN = 34
 
 
 def _row(left: str, right: str) -> str:
@@ -29,21 +38,28 @@ def _row(left: str, right: str) -> str:
     return f"  {left}{gap}{right}"
 
 
-def _rows(flags: Iterable[Flag]) -> list[str]:
+def _flag_rows(flags: Iterable[Flag]) -> str:
     short = {name: f"{letter}, " for name, letter in SHORT.items()}
-    return [_row(f"{short.get(f.name, '')}--{f.name} {f.value}", f.help) for f in flags]
+    return "\n".join(_row(f"{short.get(f.name, '')}--{f.name} {f.value}", f.help) for f in flags)
+
+
+def _verb_rows(verbs: Iterable[str]) -> str:
+    rows = (_row(f"{verb} {VERBS[verb][0]}", VERBS[verb][1]) for verb in verbs)
+    return "\n".join([f"Verbs ({_ID}):", *rows])
 
 
 def overview() -> str:
-    lines = [
-        _EXAMPLES,
-        "",
-        "Verbs (ID is a job's number, a range such as 4-7, `last`, or a sweep's name):",
-    ]
-    lines += [_row(f"{verb} {words}", does) for verb, (words, does) in VERBS.items()]
-    for title, flags in GROUPS.items():
-        lines += ["", f"{title}:", *_rows(flags)]
-    return "\n".join(lines)
+    flags = _flag_rows(FLAGS[name] for name in _COMMON_FLAGS)
+    more = "`tpython help VERB` explains a verb. `tpython --help=all` lists every verb and flag."
+    return "\n\n".join(
+        [_OPENING, f"Flags, before the script:\n{flags}", _verb_rows(_COMMON_VERBS), more]
+    )
+
+
+def everything() -> str:
+    groups = (f"{title}:\n{_flag_rows(flags)}" for title, flags in GROUPS.items())
+    more = "SCRIPT may be -m MODULE. torchrun's own flags count before the script too."
+    return "\n\n".join([_OPENING, _verb_rows(VERBS), *groups, more])
 
 
 def flags_of(verb: str) -> dict[str, Flag]:
@@ -54,8 +70,13 @@ def of_verb(verb: str) -> str:
     words, does = VERBS[verb]
     known = flags_of(verb)
     launches = known.keys() >= FLAGS.keys()
-    own = [flag for name, flag in known.items() if not (launches and name in FLAGS)]
-    lines = [f"usage: tpython {verb} {words}".rstrip(), "", f"{does[0].upper()}{does[1:]}."]
-    lines += ["", *_rows(own)] if own else []
-    lines += ["", "It also takes the launch flags: see `tpython --help`."] if launches else []
-    return "\n".join(lines)
+    parts = [f"usage: tpython {verb} {words}".rstrip(), f"{does[0].upper()}{does[1:]}."]
+    if "ID" in words:
+        parts[-1] += f"\n{_ID}."
+    if own := [flag for name, flag in known.items() if not (launches and name in FLAGS)]:
+        parts.append(_flag_rows(own))
+    if launches:
+        parts.append("It also takes the launch flags: see `tpython --help`.")
+    if verb == "sweep":
+        parts.append(_SWEEP_FILE)
+    return "\n\n".join(parts)

@@ -10,7 +10,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from tpython.base import paths, text
-from tpython.base.errors import USAGE, TpythonError, from_os, usage
+from tpython.base.errors import USAGE, TpythonError, did_you_mean, from_os, usage
 from tpython.cli.verbs import VERBS
 from tpython.command.split import HelpWantedError
 from tpython.process import signals
@@ -51,11 +51,11 @@ def _run(program: str, words: list[str]) -> int:
         import_module("tpython.migration").run()
     ranks = program.removeprefix("tpython_ddp")
     ddp = int(ranks) if ranks.isdigit() else 0
-    verb = words[0] if words and words[0] in (*VERBS, "_step") else ""
+    if not words or words[0] == "help":
+        words = _asking_for_help(words[1] if words[1:] else "")
+    verb = words[0] if words[0] in (*VERBS, "_step") else ""
     try:
         if not verb:
-            if not words or words == ["help"]:
-                raise HelpWantedError
             return int(import_module("tpython.cli.launch").run(words, ddp))
         if ddp and verb not in _TAKE_RANKS:
             raise usage(f"{verb} takes no ranks.", f"Use: tpython {verb}")
@@ -66,11 +66,25 @@ def _run(program: str, words: list[str]) -> int:
                 os.chdir("/")
         rest = ["--ddp", ranks, *words[1:]] if ddp else words[1:]
         return int(import_module(f"tpython.cli.{verb.lstrip('_')}").run(rest))
-    except HelpWantedError:
+    except HelpWantedError as wanted:
         from tpython.cli import help
 
-        print(help.of_verb(verb) if verb else help.overview())
+        if wanted.args == ("--help=all",):
+            print(help.everything())
+        else:
+            print(help.of_verb(verb) if verb else help.overview())
         return 0
+
+
+def _asking_for_help(topic: str) -> list[str]:
+    """The words that `tpython help TOPIC` stands for."""
+    if topic in VERBS:
+        return [topic, "--help"]
+    if topic in ("all", "--help=all"):
+        return ["--help=all"]
+    if topic in ("", "help") or topic.startswith("-"):
+        return ["--help"]
+    raise usage(f"{topic} is no verb.", f"{did_you_mean(topic, VERBS)}See `tpython --help=all`.")
 
 
 def _open_standard_streams() -> None:

@@ -40,7 +40,7 @@ _KEEP_FOR_SCRIPT = "To give it to the script, put -- before the script's name."
 
 
 class HelpWantedError(Exception):
-    """-h or --help stood among tpython's own flags."""
+    """-h, --help or --help=all stood among tpython's own flags. That word is the argument."""
 
 
 def split_launch(words: Sequence[str], ddp: int = 0) -> Options:
@@ -175,8 +175,8 @@ def _after_script(rest: list[str], options: Options) -> tuple[str, ...]:
 def _take_flag(
     word: str, rest: list[str], options: Options, known: Mapping[str, Flag], hint: str = ""
 ) -> None:
-    if word in ("-h", "--help"):
-        raise HelpWantedError
+    if word in ("-h", "--help", "--help=all"):
+        raise HelpWantedError(word)
     spelled, equals, attached = word.partition("=")
     name = name_of(spelled, known)
     if not (flag := known.get(name)):
