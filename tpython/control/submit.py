@@ -25,6 +25,7 @@ class SweepOptions(NamedTuple):
     max_parallel: int = 0
     completed_flag: str = ""
     on_commit: Callable[[Submission], object] | None = None
+    metrics_from: str = ""
 
 
 def spec_of(request: Request, context: Context, saved: Workspace | None = None) -> JobSpec:
@@ -117,6 +118,7 @@ def submit(specs: Iterable[JobSpec], sweep: SweepOptions | None = None) -> Recei
             sweep.name,
             sweep.max_parallel,
             sweep.completed_flag,
+            metrics_from=sweep.metrics_from,
         )
         with draft(submission, first, map(admitted, rest), sweep.on_commit) as made:
             return submitter.submit(made)

@@ -33,6 +33,7 @@ class Submission(NamedTuple):
     secret_names: tuple[str, ...] = ()
     contexts: int = 1  # How many different ones its jobs have.
     workspaces: tuple[Workspace | None, ...] = ()  # Only if its jobs do not all share one.
+    metrics_from: str = ""  # Where its points write their metrics. See jobs/written_files.py.
 
     @property
     def folder(self) -> str:
