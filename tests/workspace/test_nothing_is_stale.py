@@ -11,6 +11,8 @@ import pytest
 from bed import needs
 from bed.lab import until
 
+from tpython.workspace import snapshot
+
 UPDATE = """
     import fcntl, hold, json, os, sys
     for round in range(3):
@@ -168,3 +170,20 @@ def test_markers_of_writes_are_pruned_but_the_last(me):
     me.run("probe.py")
     assert [path.name for path in folder.glob("writers/*/*")] == ["3"]
     assert os.listdir(folder / "followed") == []
+
+
+def test_an_edit_that_a_network_disk_hides_from_stat_is_frozen(tmp_path, monkeypatch):
+    config = tmp_path / "config.yaml"
+    config.write_text("lr: 1")
+    until(lambda: snapshot.file_time() > config.stat().st_ctime_ns + 2e9)
+    monkeypatch.setenv("TPYTHON_HOME", str(tmp_path / "home"))
+    monkeypatch.setattr(snapshot, "_is_local", lambda _: False)
+    assert snapshot.take(str(tmp_path), [config.name]).files[config.name].trusted
+    # As NFS does after an edit on another machine, until the file is opened.
+    cached, real_stat = config.stat(), os.stat
+    config.write_text("lr: 2")
+    monkeypatch.setattr(
+        os, "stat", lambda path, **how: cached if path == str(config) else real_stat(path, **how)
+    )
+    with open(snapshot.take(str(tmp_path), [config.name]).copy_of(config.name)) as copy:
+        assert copy.read() == "lr: 2"

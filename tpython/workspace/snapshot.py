@@ -7,11 +7,13 @@ snapshot's folder each file lies.
 from __future__ import annotations
 
 import os
+import re
 import stat
 import time
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import NamedTuple
 
 from tpython.base import files as disk
@@ -20,6 +22,7 @@ from tpython.workspace import copying
 from tpython.workspace.choose import folders_of
 
 _BLOCK = 4096
+_LOCAL_DISKS = (b"ext4", b"xfs", b"btrfs", b"zfs", b"tmpfs", b"overlay")
 _FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE, from which the kernel takes a file's times.
 _TICK, _SECOND = 20_000_000, 1_000_000_000
 
@@ -217,7 +220,7 @@ def _reuse(latest: Snapshot, names: Iterable[str]) -> tuple[dict[str, Entry], di
     for name in names:
         path = name if name[0] == "/" else prefix + name
         try:
-            info = os.stat(path)
+            info = _fresh_stat(path)
         except OSError:
             continue
         stamp = (info.st_size, info.st_mtime_ns, info.st_ctime_ns, info.st_ino)
@@ -233,6 +236,24 @@ def _reuse(latest: Snapshot, names: Iterable[str]) -> tuple[dict[str, Entry], di
             else:
                 new[name] = Entry(*stamp, trusted, "")
     return kept, new
+
+
+def _fresh_stat(path: str) -> os.stat_result:
+    """A network disk answers `stat` from a cache for up to a minute. Opening the file renews it."""
+    info = os.stat(path)
+    if stat.S_ISREG(info.st_mode) and not _is_local(info.st_dev):
+        with suppress(PermissionError), open(path, "rb", buffering=0) as file:
+            return os.fstat(file.fileno())
+    return info
+
+
+@cache
+def _is_local(device: int) -> bool:
+    mounts = disk.read_if_there("/proc/self/mountinfo")
+    kind = re.search(
+        rb"(?m)^\d+ \d+ %d:%d .* - (\S+)" % (os.major(device), os.minor(device)), mounts
+    )
+    return bool(kind and kind[1] in _LOCAL_DISKS)
 
 
 def _same_content(one: str, other: str) -> bool:
