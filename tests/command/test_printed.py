@@ -26,7 +26,7 @@ def test_ranks_with_unequal_shares_get_their_own_thread_counts(me, lab):
     assert "OMP_NUM_THREADS=3 " in line
     assert " 0-2/3-4:OMP_NUM_THREADS=2:PYTHON_CPU_COUNT=2 " in line
     rank = re.search(r"sh (\S+rank.sh)", line)[1]
-    ran = me.spawn("sh", rank, "1/0:A=2", "python", "probe.py", env={"LOCAL_RANK": "1"}).finish()
+    ran = me.spawn("sh", rank, "1/0:A=2", "python", "probe.py", env={"RANK": "1"}).finish()
     assert [(found["cpus"], found["env"]["A"]) for found in probes(ran.stdout)] == [([0], "2")]
 
 

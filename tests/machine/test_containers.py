@@ -56,7 +56,7 @@ def test_a_live_containers_jobs_are_left_alone(me, old):
     assert [job["state"] for job in me.jobs()] == ["running", "queued", "queued"]
     for job_id in (1, 2):
         assert "on the host old" in me.refused("kill", job_id, code=125)
-    me.run("release", "2")
+    assert "on the host old" in me.refused("release", "2", code=125)
     assert me.job(2)["host"] == "old"
 
 
