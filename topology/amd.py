@@ -14,6 +14,8 @@ _MIB = 1 << 20
 _PCIE, _XGMI = 2, 11
 # The driver's own memory counts as used: 283 MiB of an idle MI300X's 192 GiB.
 _DRIVERS_PART = 0.002
+# kfd lists no graphics. On a card that can drive a screen, this many MiB may be a desktop's.
+_DISPLAY_CLASS, _DESKTOP = "0x0300", 1024
 
 
 class _Node(NamedTuple):
@@ -107,7 +109,9 @@ class AmdDriver:
         theirs = sum(p.memory_mib or 0 for other in neighbours for p in self._holding(other))
         total = (read_number(self._card_file(node, "mem_info_vram_total")) or 0) // _MIB
         own = max(0, used // _MIB - theirs)
-        return Activity(own, self._holding(node), drivers_mib=int(total * _DRIVERS_PART))
+        has_screen = read_text(self._card_file(node, "class")).startswith(_DISPLAY_CLASS)
+        idle = _DESKTOP if has_screen else int(total * _DRIVERS_PART)
+        return Activity(own, self._holding(node), drivers_mib=idle)
 
     def load(self, index: int) -> int | None:
         node = self.nodes[index]
@@ -179,3 +183,5 @@ class AmdDriver:
 
     def let_go(self) -> None:
         """Nothing is held open."""
+
+    pause = let_go

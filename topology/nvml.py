@@ -5,53 +5,107 @@ from __future__ import annotations
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import combinations
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
-from topology.protocol import Activity, DriverError, Gpu, GpuProcess, Links
+from topology.protocol import HIDDEN_PID, Activity, DriverError, Gpu, GpuProcess, Links
 
 _MIB = 1 << 20
 _PCIE_LEVELS = {0: "PIX", 10: "PIX", 20: "PXB", 30: "PHB", 40: "NODE", 50: "SYS"}
 _PATIENCE = 4  # Seconds for the calls about one GPU.
 _PATIENCE_AT_START = 60  # Without persistence mode, starting wakes every GPU.
+_HEALTH_LASTS = 2  # Seconds.
+_SUPERCHIPS = ("GH200", "GB200", "GB300")  # Older drivers do not name their memory's NUMA node.
+_SILENT = "does not answer"
 _T = TypeVar("_T")
-_last_seen: list[Gpu] = []
-_stuck: dict[Hashable, threading.Thread] = {}
+last_seen: list[Gpu] = []
+_health: dict[int, tuple[float, str]] = {}  # When each GPU was last asked, and its sickness.
 
 
-def _call(subject: Hashable, seconds: float, work: Callable[[], _T]) -> _T:
-    """Run `work` in a thread, since a call about a broken GPU may never return.
+class _Worker(threading.Thread):
+    """Makes the calls, since one about a broken GPU may never return. None ends it."""
 
-    Raises TimeoutError, at once if an earlier call about `subject` is still stuck.
-    """
-    if subject in _stuck and _stuck[subject].is_alive():
-        raise TimeoutError
-    results: list[_T] = []
-    errors: list[Exception] = []
-
-    def run() -> None:
+    def __init__(self) -> None:
+        super().__init__(daemon=True)
+        self.orders: SimpleQueue[tuple[Callable[[], Any], SimpleQueue[Any]] | None] = SimpleQueue()
+        # It inherits this mask, and so never takes a signal that the main thread is holding back.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, range(1, 32))
         try:
-            results.append(work())
-        except Exception as error:
-            errors.append(error)
+            self.start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
-    thread = threading.Thread(target=run, daemon=True)
-    # It inherits this mask, and so never takes a signal that the main thread is holding back.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, range(1, 32))
-    try:
-        thread.start()
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-    thread.join(seconds)
-    if errors:
-        raise errors[0]
-    if not results:
-        _stuck[subject] = thread
-        raise TimeoutError
-    return results[0]
+    def run(self) -> None:
+        for work, answer in iter(self.orders.get, None):
+            try:
+                answer.put(work())
+            except Exception as error:
+                answer.put(error)
+
+
+class _Session:
+    """This process's use of NVML. Opening it is slow, so it stays open until it is closed."""
+
+    def __init__(self) -> None:
+        self.forget()
+        os.register_at_fork(after_in_child=self.forget)
+
+    def forget(self) -> None:
+        self.turn, self.is_open = threading.RLock(), False
+        self.worker: _Worker | None = None
+        self.stuck: dict[Hashable, _Worker] = {}
+        self.handles: dict[int, Any] = {}
+
+    def open(self) -> bool:
+        """False on a machine without the library. Raises DriverError."""
+        nvml = _nvml()
+        with self.turn:
+            try:
+                if not self.is_open:
+                    self.call("start", _PATIENCE_AT_START, nvml.nvmlInit)
+                    self.is_open = True
+            except TimeoutError:
+                raise _broken(f"it {_SILENT}") from None
+            except nvml.NVMLError as error:
+                if error.value != nvml.NVML_ERROR_LIBRARY_NOT_FOUND:
+                    raise _broken(error) from None
+            return self.is_open
+
+    def call(self, subject: Hashable, seconds: float, work: Callable[[], _T]) -> _T:
+        """Raises TimeoutError, at once if an earlier call about `subject` is still stuck."""
+        with self.turn:
+            if subject in self.stuck and self.stuck[subject].is_alive():
+                raise TimeoutError
+            answer: SimpleQueue[_T | Exception] = SimpleQueue()
+            worker = self.worker = self.worker or _Worker()
+            worker.orders.put((work, answer))
+            try:
+                result = answer.get(timeout=seconds)
+            except Empty:
+                worker.orders.put(None)
+                self.stuck[subject], self.worker = worker, None
+                raise TimeoutError from None
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def close(self) -> None:
+        with self.turn:
+            if self.is_open:
+                with suppress(_nvml().NVMLError, TimeoutError):
+                    self.call("stop", _PATIENCE, _nvml().nvmlShutdown)
+            if self.worker:  # The caller may be about to fork.
+                self.worker.orders.put(None)
+                self.worker.join(_PATIENCE)
+            self.is_open, self.worker, self.handles = False, None, {}
+
+
+_session = _Session()
 
 
 def _broken(why: object) -> DriverError:
@@ -61,43 +115,24 @@ def _broken(why: object) -> DriverError:
     )
 
 
-@cache
-def _session(pid: int) -> Any:
-    """pynvml, initialised for this process, or None on a machine without the driver."""
+def _nvml() -> Any:
     import pynvml
 
-    try:
-        _call("start", _PATIENCE_AT_START, pynvml.nvmlInit)
-    except TimeoutError:
-        raise _broken("it does not answer") from None
-    except pynvml.NVMLError as error:
-        if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
-            return None
-        raise _broken(error) from None
     return pynvml
 
 
-def _nvml() -> Any:
-    return _session(os.getpid())
-
-
-def _in_time(index: int, otherwise: _T, question: Callable[..., _T], *args: object) -> _T:
-    """`question(index, *args)`, or `otherwise` if the GPU does not answer."""
-    _nvml()
-    try:
-        return _call(index, _PATIENCE, lambda: question(index, *args))
-    except TimeoutError:
-        return otherwise
+def _in_time(subject: Any, otherwise: _T, question: Callable[..., _T], *args: object) -> _T:
+    """`question(subject, *args)`, or `otherwise` if the GPU or the driver does not answer."""
+    with _session.turn, suppress(TimeoutError, DriverError):
+        if _session.open():
+            return _session.call(subject, _PATIENCE, lambda: question(subject, *args))
+    return otherwise
 
 
 def _handle(index: int) -> Any:
-    return _handle_in(os.getpid(), index)
-
-
-@cache
-def _handle_in(pid: int, index: int) -> Any:
-    """Like the session, a handle does not survive a fork."""
-    return _session(pid).nvmlDeviceGetHandleByIndex(index)
+    if index not in _session.handles:
+        _session.handles[index] = _nvml().nvmlDeviceGetHandleByIndex(index)
+    return _session.handles[index]
 
 
 def _ask(index: int, question: Callable[..., Any], *args: object) -> Any:
@@ -108,18 +143,26 @@ def _ask(index: int, question: Callable[..., Any], *args: object) -> Any:
 
 
 def let_go() -> None:
-    if _session.cache_info().currsize and (nvml := _nvml()):
-        with suppress(nvml.NVMLError, TimeoutError):
-            _call("stop", _PATIENCE, nvml.nvmlShutdown)
-    _session.cache_clear()
-    _handle_in.cache_clear()
+    _session.close()
+
+
+def pause() -> None:
+    def is_sick(gpu: Gpu) -> bool:
+        asked_at, sickness = _health.get(gpu.index, (0, ""))
+        # Each question to a silent GPU leaves one more thread stuck in the kernel.
+        if gpu.problem != _SILENT and time.monotonic() - asked_at > _HEALTH_LASTS:
+            sickness = _in_time(gpu.index, _SILENT, _sickness)
+        return bool(sickness) or gpu.problem == _SILENT
+
+    if _session.is_open and any(map(is_sick, last_seen)):
+        _session.close()
 
 
 def environment(gpus: Sequence[int], env: Mapping[str, str]) -> dict[str, str]:
     """Integers, which every program can read, unless a sick GPU may shift CUDA's numbers."""
     names = list(map(str, gpus))
-    if any(gpu.sick and gpu.index < max(gpus, default=0) for gpu in _last_seen):
-        names = [_last_seen[index].uuid or str(index) for index in gpus]
+    if any(gpu.sick and gpu.index < max(gpus, default=0) for gpu in last_seen):
+        names = [last_seen[index].uuid or str(index) for index in gpus]
     # CUDA's own order is fastest first.
     return {"CUDA_VISIBLE_DEVICES": ",".join(names), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
@@ -129,67 +172,74 @@ def inherited(env: Mapping[str, str]) -> tuple[str, str | None]:
 
 
 def driver_version() -> str | None:
-    if not (nvml := _nvml()):
+    if not _session.open():
         return None
     try:
-        return str(nvml.nvmlSystemGetDriverVersion())
-    except nvml.NVMLError:
+        return str(_nvml().nvmlSystemGetDriverVersion())
+    except _nvml().NVMLError:
         return "unknown"
 
 
 def gpus() -> tuple[Gpu, ...]:
     """Every GPU, by nvidia-smi's index. Raises DriverError."""
-    if not (nvml := _nvml()):
-        return ()
     try:
-        count = nvml.nvmlDeviceGetCount()
-    except nvml.NVMLError as error:
+        count = _nvml().nvmlDeviceGetCount() if _session.open() else 0
+    except _nvml().NVMLError as error:
+        _session.close()
         raise _broken(error) from None
-    silent = (Gpu(index, problem="does not answer", sick=True) for index in range(count))
-    _last_seen[:] = [_in_time(gpu.index, gpu, _describe) for gpu in silent]
-    return tuple(_last_seen)
+    silent = (Gpu(index, problem=_SILENT, sick=True) for index in range(count))
+    last_seen[:] = [_in_time(gpu.index, gpu, _describe) for gpu in silent]
+    return tuple(last_seen)
 
 
 def _describe(index: int) -> Gpu:
     nvml = _nvml()
-    try:
-        pci = _address(nvml.nvmlDeviceGetPciInfo(_handle(index)))
-    except nvml.NVMLError as error:
-        if error.value != nvml.NVML_ERROR_NOT_SUPPORTED:
-            return Gpu(index, problem=f"is lost or not accessible (NVML: {error})", sick=True)
-        pci = ""
-    memory, mig = _memory(index), _ask(index, nvml.nvmlDeviceGetMigMode)
-    mode = _ask(index, nvml.nvmlDeviceGetComputeMode)
-    problem, sick = "", _requires_reset(index)
-    if sick:
-        problem = "requires a reset"
-    elif mig and mig[0] == nvml.NVML_DEVICE_MIG_ENABLE:
-        problem = "is in MIG mode, and tpython does not hand out MIG slices"
-    elif mode == nvml.NVML_COMPUTEMODE_PROHIBITED:
-        problem = "is in the compute mode 'prohibited'"
+    problem = sickness = _sickness(index)
+    pci, memory = _ask(index, nvml.nvmlDeviceGetPciInfo), _memory(index)
+    mig, mode = _ask(index, nvml.nvmlDeviceGetMigMode), _ask(index, nvml.nvmlDeviceGetComputeMode)
+    if mig and mig[0] == nvml.NVML_DEVICE_MIG_ENABLE:
+        problem = problem or "is in MIG mode, and tpython does not hand out MIG slices"
+    if mode == nvml.NVML_COMPUTEMODE_PROHIBITED:
+        problem = problem or "is in the compute mode 'prohibited'"
     return Gpu(
         index,
         name=_ask(index, nvml.nvmlDeviceGetName) or "unknown",
         uuid=_ask(index, nvml.nvmlDeviceGetUUID) or "",
-        pci=pci,
+        pci=_address(pci) if pci else "",
         memory_mib=memory and memory.total // _MIB,
         exclusive=bool(mode),
         problem=problem,
-        sick=sick,
+        sick=bool(sickness),
         reserved_mib=getattr(memory, "reserved", 0) // _MIB,
     )
 
 
-def _requires_reset(index: int) -> bool:
-    """Such a GPU still reports its memory. Which other question fails differs between drivers."""
+def _sickness(index: int) -> str:
+    """What is wrong with the GPU, if anything. The answer is noted for `pause`."""
+    sickness, _health[index] = "", (time.monotonic(), _SILENT)
+    if error := _health_error(index):
+        reset = error.value == _nvml().NVML_ERROR_RESET_REQUIRED
+        sickness = "requires a reset" if reset else f"is lost or not accessible (NVML: {error})"
+    _health[index] = (time.monotonic(), sickness)
+    return sickness
+
+
+def _health_error(index: int) -> Any:
+    """A sick GPU may still give its address, its memory and its processes, but never its load.
+
+    Nor do some healthy ones give that, so a second question tells them apart.
+    """
     nvml = _nvml()
+    certain = (nvml.NVML_ERROR_RESET_REQUIRED, nvml.NVML_ERROR_GPU_IS_LOST)
+    harmless = (nvml.NVML_ERROR_NOT_SUPPORTED, nvml.NVML_ERROR_FUNCTION_NOT_FOUND)
     for question in (nvml.nvmlDeviceGetUtilizationRates, nvml.nvmlDeviceGetPerformanceState):
         try:
             question(_handle(index))
+            return None
         except nvml.NVMLError as error:
-            if error.value == nvml.NVML_ERROR_RESET_REQUIRED:
-                return True
-    return False
+            if (last := error).value in certain:
+                break
+    return None if last.value in harmless else last
 
 
 def _address(pci: Any) -> str:
@@ -226,10 +276,13 @@ def _running(index: int, kind: str) -> tuple[GpuProcess, ...] | None:
     for form in ("v2", "v3"):
         question = getattr(_nvml(), f"nvmlDeviceGet{kind}RunningProcesses_{form}", None)
         if question and (found := _ask(index, question)) is not None:
-            return tuple(
-                GpuProcess(p.pid, p.usedGpuMemory and p.usedGpuMemory // _MIB) for p in found
-            )
+            return tuple(map(_process, found))
     return None
+
+
+def _process(listed: Any) -> GpuProcess:
+    pid = HIDDEN_PID if listed.pid == 1 else listed.pid  # gVisor lists every process as pid 1.
+    return GpuProcess(pid, listed.usedGpuMemory and listed.usedGpuMemory // _MIB)
 
 
 def activity(index: int) -> Activity:
@@ -237,12 +290,24 @@ def activity(index: int) -> Activity:
 
 
 def _activity(index: int) -> Activity:
-    if _requires_reset(index):
+    if _sickness(index):
         return Activity()
-    memory = _memory(index)
-    used = memory and memory.used // _MIB
-    graphics = (_running(index, "Graphics") if used else None) or ()
-    return Activity(used, _running(index, "Compute"), graphics)
+    memory, computing = _memory(index), _running(index, "Compute")
+    if not (used := memory and memory.used // _MIB):
+        return Activity(used, computing)
+    graphics = _running(index, "Graphics") or ()
+    unowned = used - sum(p.memory_mib or 0 for p in {*(computing or ()), *graphics})
+    systems = unowned if unowned > 0 and _shares_its_memory(index) else 0
+    return Activity(used, computing, graphics, systems)
+
+
+@cache
+def _shares_its_memory(index: int) -> bool:
+    """Whether its memory is a NUMA node, which the system fills with its file cache."""
+    if any(chip in gpu.name for gpu in last_seen[index : index + 1] for chip in _SUPERCHIPS):
+        return True
+    question = getattr(_nvml(), "nvmlDeviceGetNumaNodeId", None)
+    return question is not None and _ask(index, question) is not None
 
 
 def load(index: int) -> int | None:
@@ -268,11 +333,7 @@ def _process_loads(index: int, since: float) -> dict[int, int] | None:
 
 
 def links(among: tuple[Gpu, ...]) -> Links:
-    _nvml()
-    try:
-        return _call("links", 2 * _PATIENCE, lambda: _links(among))
-    except TimeoutError:
-        return {}
+    return _in_time(among, {}, _links)
 
 
 @cache
@@ -283,7 +344,7 @@ def _links(among: tuple[Gpu, ...]) -> Links:
         return {}
     first = _nvlink_ends(usable[0].index)
     # Behind NVSwitches every GPU is wired as the first is, which saves hundreds of calls.
-    if first and addresses.isdisjoint(first) and all(_are_peers(a, b) for a, b in pairs):
+    if first and addresses.isdisjoint(first) and all(_are_peers(usable[0], b) for b in usable[1:]):
         labels = dict.fromkeys(pairs, f"NV{len(first)}")
     else:
         # Nor need each link be asked about where the driver says that no two GPUs have one.

@@ -15,7 +15,8 @@ class DriverError(Exception):
 class Gpu(NamedTuple):
     """What stays the same about a GPU. `problem` says why it cannot be used, if it cannot.
 
-    A `sick` one may be left out when the vendor's runtime numbers the GPUs.
+    A `sick` one may be left out when the vendor's runtime numbers the GPUs. A `small` one, such as
+    a display card, is used only when it is named. `socket` and `node` say where it sits, if known.
     """
 
     index: int  # type: ignore[assignment]  # Hides tuple.index.
@@ -28,6 +29,16 @@ class Gpu(NamedTuple):
     sick: bool = False
     reserved_mib: int = 0  # The part of the memory that the driver keeps for itself.
     vendor: str = "nvidia"
+    small: bool = False
+    socket: int | None = None
+    node: int | None = None
+
+    def closeness(self, other: Gpu) -> int:
+        """2 on one NUMA node, 1 on one socket, and otherwise 0."""
+        return (self.socket == other.socket) + (self.node == other.node)
+
+
+HIDDEN_PID = 0  # For a process whose pid the driver does not give. No process has it.
 
 
 class GpuProcess(NamedTuple):
@@ -41,7 +52,7 @@ class Activity(NamedTuple):
     used_mib: int | None = None
     processes: tuple[GpuProcess, ...] | None = None
     graphics: tuple[GpuProcess, ...] = ()
-    drivers_mib: int = 0  # How much of `used_mib` may be the driver's own.
+    drivers_mib: int = 0  # How much of `used_mib` may be the driver's or the system's own.
 
 
 # For each ordered pair of GPUs that has one, XGMI or a label of `nvidia-smi topo -m` (NV12, SYS).
@@ -87,4 +98,7 @@ class Driver(Protocol):
         """The variable through which `env` chooses GPUs, and its choice in our numbers, if set."""
 
     def let_go(self) -> None:
-        """Close the driver, so that a GPU can be reset. The next question opens it again."""
+        """Close the driver, as is needed before a fork. The next question opens it again."""
+
+    def pause(self) -> None:
+        """End a round of questions. Lets go while a GPU is sick, so that it can be reset."""

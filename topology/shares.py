@@ -73,6 +73,14 @@ def split(cores: Sequence[Core], parts: int) -> tuple[Share, ...]:
     return tuple(tuple(cores[edges[part] : edges[part + 1]]) for part in range(parts))
 
 
+def by_rank(of_gpus: Sequence[Share], ranks: int) -> list[Share]:
+    """Each rank's cores: those of its GPUs. A rank that `--cpus` has left none gets the first's."""
+    each = len(of_gpus) // ranks
+    groups = (of_gpus[rank * each : (rank + 1) * each] for rank in range(ranks))
+    parts = [tuple({core for share in group for core in share}) for group in groups]
+    return [part or parts[0] for part in parts]
+
+
 def take(groups: Sequence[Sequence[Core]], count: int) -> tuple[Share, ...]:
     """`count` CPUs from the fronts of `groups` in turn, in whole cores where `count` allows."""
     taken: list[list[Core]] = [[] for _ in groups]

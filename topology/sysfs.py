@@ -112,12 +112,23 @@ def pci_node(root: str, address: str) -> int | None:
 
 def nvidia_addresses(root: str) -> list[str]:
     """The PCI addresses of NVIDIA's GPUs, in the order in which NVML numbers them."""
-    folder = f"{root}/bus/pci/devices"
+    return _cards(f"{root}/bus/pci/devices", "0x10de")
+
+
+def cards_like(root: str, address: str) -> list[str]:
+    """Every GPU that the same driver serves. A container's sysfs lists all of its host's."""
+    devices = f"{root}/bus/pci/devices"
+    served = f"{devices}/{address}/driver"
+    vendor = read_text(f"{devices}/{address}/vendor")
+    return _cards(served if os.path.isdir(served) else devices, vendor)
+
+
+def _cards(folder: str, vendor: str) -> list[str]:
     return [
         address
         for address in sorted(os.listdir(folder) if os.path.isdir(folder) else ())
-        if read_text(f"{folder}/{address}/vendor") == "0x10de"
-        and read_text(f"{folder}/{address}/class").startswith("0x03")
+        if read_text(f"{folder}/{address}/vendor") == vendor
+        and read_text(f"{folder}/{address}/class").startswith(("0x03", "0x12"))
     ]
 
 

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from bed import needs
+from bed import machines, needs
 from bed.lab import AWKWARD, REPOSITORY, probes, until
 from bed.terminal import Terminal
 from sweeps.test_own_context import edit_both, expected, told, two_projects
@@ -216,6 +216,14 @@ def test_ranks_are_pinned_within_the_grant_and_a_ranks_exit_code_is_kept(me):
         one.isdisjoint(other)
         or len(sysfs.within(sysfs.read_cores("/sys"), frozenset(one | other))) == 1
     )
+
+
+def test_each_rank_is_on_the_node_of_the_gpu_that_slurm_gave_it(me, lab):
+    cpus = sorted(set(machines.real_cpus()))
+    homes = [len(cpus) - 1, 0, 0, 0]
+    lab.install(machines.server(sockets=len(cpus), cores=1, threads=1, homes=homes, cpus=cpus))
+    me.run("--slurm", "--wait", "--launcher", "direct", "probe.py", ddp=2)
+    assert [rank["cpus"] for rank in probes(me.log())] == [cpus[-1:], cpus[:1]]
 
 
 def test_from_inside_an_allocation_the_outer_job_is_left_behind(me):

@@ -10,8 +10,10 @@ file makes its query answer "not supported". DIR/sys mirrors /sys.
     DIR/gpu/N/procs/PID             "MIB UTIL KIND START": Compute, Graphics or Both; START as
                                     in /proc/PID/stat
     DIR/gpu/N/{hang,reset}          if there, its calls block; it requires a reset
+    DIR/gpu/N/fallen                if there, it gives only its address and its process lists
+    DIR/one_pid                     if there, every process is listed as pid 1, as under gVisor
     DIR/gpu/N/stray_mib             memory in use by no process
-    DIR/{calls,delay_us}            if there, a log of all calls; how long each takes
+    DIR/{calls,delay_us}            if there, a log of all calls, as PID:NAME; how long each takes
     DIR/device                      open while a client has the driver initialised
     DIR/gpu/N/ancestors             NVML topology level towards each GPU
     DIR/gpu/N/nvlinks               the GPU at the far end of each link (-1: a switch)

@@ -260,3 +260,13 @@ def test_numbers_beside_an_inherited_list_are_refused_with_both_readings(me):
     found = [me.probe(*line, env=env) for line in offered(message)]
     assert [(p["gpus"], p["args"]) for p in found] == [(gpu, ["--gpus", "0,"]) for gpu in "61"]
     assert me.probe("probe.py", "--gpus", "6", env=env)["gpus"] == "6"
+
+
+def test_ranks_that_a_shell_script_starts_on_one_gpu_are_offered_more(me):
+    needs.torch()
+    me.write("train.py", "import os, sys; sys.exit(os.environ['LOCAL_RANK'] == '1')")
+    me.write("run.sh", "torchrun --standalone --nproc_per_node 2 train.py")
+    hint = "(2 ranks shared 1 GPU: try --ngpus 2)"
+    assert hint in me.run("exec", "sh", "run.sh", code=1).stderr
+    assert me.job(1)["cause"].endswith(hint)
+    assert "try --ngpus" not in me.run("exec", "--ngpus", "2", "sh", "run.sh", code=1).stderr

@@ -36,7 +36,7 @@ def test_no_free_set_has_better_links_than_the_one_picked(case, in_order):
     def quality(gpus):
         return sorted(link_strength(links[pair]) for pair in combinations(gpus, 2))
 
-    picked = picking.pick([free], count, links, in_order=in_order)
+    picked = picking.pick([list(map(Gpu, free))], count, links, in_order=in_order)
     assert len(set(picked) & set(free)) == count
     assert quality(picked) == max(map(quality, combinations(free, count)))
 

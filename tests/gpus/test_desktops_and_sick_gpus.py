@@ -1,7 +1,5 @@
 """What a tidy server does not have, and what tpython asks of a driver."""
 
-import time
-
 import pytest
 from bed import machines
 from bed.lab import probes, until
@@ -48,7 +46,8 @@ def test_the_drivers_reserve_is_not_booked(me):
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause"), [("reset", "requires a reset"), ("hang", "not answer")]
+    ("fault", "cause"),
+    [("reset", "requires a reset"), ("hang", "not answer"), ("fallen", "is lost")],
 )
 def test_a_sick_gpu_is_never_used_and_later_ones_go_by_uuid(me, lab, fault, cause):
     lab.set(f"gpu/2/{fault}", "")
@@ -72,24 +71,14 @@ def test_a_gpu_that_falls_sick_while_a_job_waits_is_noticed(me, lab, how):
     assert probes(me.log(2))[0]["gpus"] == uuid(lab, 5)
 
 
-def test_nobody_keeps_the_gpus_open_while_jobs_run_and_wait(me, lab):
-    me.start("--gpus", "0", "hold.py").wait_for("started")
-    me.start("--gpus", "0", "--wait", "probe.py").wait_for("waits")
-    me.queue("--gpus", "0", "probe.py")
-    until(lambda: "GPU 0" in me.job(3)["reason"])
-    time.sleep(1)  # Each has asked the driver by now.
-    device = str(lab.sim / "device")
-    until(lambda: all(f.path != device for p in lab.processes() for f in p.open_files()))
-
-
 @pytest.mark.parametrize("link", ["NV18", "PXB"])
 def test_a_launch_makes_few_driver_calls(me, lab, link):
     links = [["X" if a == b else link for b in range(8)] for a in range(8)]
     lab.install(machines.runnable() | {"links": links})
     assert me.run("topology").stdout.count(link) >= 56
     (lab.sim / "calls").touch()
-    me.run("probe.py")
-    assert 50 < len((lab.sim / "calls").read_text().split()) <= 250
+    me.run("--basic", "probe.py")
+    assert 50 < len((lab.sim / "calls").read_text().split()) <= 190
 
 
 def test_the_probe_checks_each_free_gpu_and_finds_a_wrong_one(me, lab):

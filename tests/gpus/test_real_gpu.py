@@ -7,6 +7,7 @@ import time
 
 import pytest
 from bed.lab import REPOSITORY, alive, until
+from gpus.test_drivers import SAMPLE
 
 pytestmark = [
     pytest.mark.real_gpu,
@@ -127,3 +128,9 @@ def test_jobs_are_packed_by_memory_and_a_kill_leaves_nothing(me):
     query = ["nvidia-smi", "--query-compute-apps=pid", "--format=csv,noheader", f"--id={gpu}"]
     assert subprocess.check_output(query, text=True).strip() == ""
     assert me.gpu_states()[gpu] == "free"
+
+
+def test_two_thousand_samples_leave_no_descriptor_or_thread_behind(me):
+    me.write("sample.py", SAMPLE)
+    before, after = me.spawn("python", "sample.py").finish(patience=240).stdout.splitlines()
+    assert before == after

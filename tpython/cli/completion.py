@@ -54,7 +54,7 @@ def _walk(words: list[str], known: Mapping[str, Flag]) -> tuple[Flag | None, boo
 
 def _values(flag: Flag) -> Iterable[str]:
     if flag.takes == "gpus":
-        return [*(str(gpu.index) for gpu in read_hardware().gpus), "all", "none"]
+        return [*(str(gpu.index) for gpu in read_hardware(True).gpus), "all", "none"]
     if flag.value == "ID":
         return _ids()
     if flag.name == "host":

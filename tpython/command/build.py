@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from topology import cpulist
+from topology import cpulist, driver
 from tpython.base import paths, runtime
 from tpython.command import arguments, ranks, threads, torchrun
 from tpython.model import Code, JobSpec, Placement, Plan, Program, Request
@@ -25,7 +25,9 @@ def build(spec: JobSpec, placement: Placement, code: Code, port: int) -> Plan:
         defaults |= threads.counts(share)
         notes.append(threads.excess_note(share, caller))
     elif placement.on_node and request.cpus and not request.ddp:
-        defaults |= threads.pool_size(request.cpus)
+        defaults |= threads.pool_size(max(1, request.cpus // (placement.gpu_count or 1)))
+    if placement.gpus and (request.gpu_mem or request.per_gpu):
+        defaults |= driver.allocating_as_needed(caller)
     if request.ddp:
         rank = [
             "sh",

@@ -59,7 +59,7 @@ def look() -> MachineStatus:
     kept = admission.keep_for(waiters, overview.views)
     loads = [None if gpu.problem else driver.current().load(gpu.index) for gpu in machine.gpus]
     tenants = idleness.tenants(overview.views, loads)
-    driver.current().let_go()
+    driver.current().pause()
     gpus = [
         GpuStatus(
             index=index,

@@ -103,13 +103,10 @@ def decide(
     # Packed jobs spread out first: a GPU to itself is faster, and idle ones help nobody.
     for most in sorted({len(view.claims) for view in ready}):
         groups = _by_model(view for view in ready if len(view.claims) <= most)
-        indices = [
-            [view.gpu.index for view in group] for group in groups if len(group) >= need.count
-        ]
-        choice = sum(map(len, indices)) > need.count and not (need.count == 1 and need.in_order)
-        if gpus := picking.pick(
-            indices, need.count, links() if choice else {}, in_order=need.in_order
-        ):
+        enough = [[view.gpu for view in group] for group in groups if len(group) >= need.count]
+        choice = sum(map(len, enough)) > need.count and not (need.count == 1 and need.in_order)
+        linked = links() if choice else {}
+        if gpus := picking.pick(enough, need.count, linked, in_order=need.in_order):
             return Verdict(gpus)
     if need.force:
         emptiest = sorted(

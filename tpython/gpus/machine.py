@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 
-from topology import cpulist, driver, machine, sysfs
+from topology import cpulist, driver, machine, shares, sysfs
 from topology.machine import Hardware, Machine
 from topology.protocol import DriverError
+from topology.shares import Share
 from tpython.base import text
 from tpython.base.errors import TpythonError, usage
 from tpython.model import Settings
@@ -31,14 +34,14 @@ def look_again() -> bool:
     if time.monotonic() - _looked_at[0] < 2:
         return False
     _looked_at[0] = time.monotonic()
-    driver.current().let_go()
+    driver.current().pause()
     read_hardware.cache_clear()
     load_machine.cache_clear()
     return True
 
 
 @cache
-def read_hardware(with_gpus: bool = True) -> Hardware:
+def read_hardware(with_gpus: bool) -> Hardware:
     root = sysfs.root()
     if not (cores := sysfs.read_cores(root, cpulist.parse(allowed_cpus()))):
         raise usage(f"TPYTHON_SYSFS names {root}, which lists no CPUs.", "Unset it, or correct it.")
@@ -69,3 +72,18 @@ def load_machine(settings: Settings, allowed: str, with_gpus: bool = True) -> Ma
                 f"This machine has CPUs {cpulist.render(online)}.",
             )
     return machine.build(found, cpulist.parse(allowed) & online or online, table)
+
+
+def divide_grant(allowed: frozenset[int], env: Mapping[str, str], ranks: int) -> list[Share]:
+    """Each rank's part of the CPUs that SLURM granted, near its GPUs among those `env` names."""
+    names = (driver.current().inherited(env)[1] or "").split(",")
+    if ranks > 1 and not len(names) % ranks:
+        with suppress(BrokenDriverError):
+            found = read_hardware(True)
+            known = {name: gpu for gpu in found.gpus for name in (str(gpu.index), gpu.uuid)}
+            if all(name in known for name in names):
+                granted = found._replace(
+                    gpus=tuple(known[name]._replace(small=False) for name in names), hidden=()
+                )
+                return shares.by_rank(machine.build(granted, allowed).shares, ranks)
+    return list(shares.split(machine.build(read_hardware(False), allowed).cores, ranks))

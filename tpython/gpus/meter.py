@@ -3,26 +3,14 @@
 from __future__ import annotations
 
 import os
-import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Sequence
 
 from topology import driver
 from topology.protocol import Gpu
 from tpython.process import tree
 
-_one_at_a_time = threading.Lock()
-
-
-@contextmanager
-def asking() -> Iterator[None]:
-    """Let go of the driver afterwards, since a GPU that anyone has open cannot be reset."""
-    with _one_at_a_time:
-        try:
-            yield
-        finally:
-            driver.current().let_go()
+_SMALLEST_JOB = 256  # MiB. Starting CUDA alone takes more.
 
 
 class Meter:
@@ -33,6 +21,7 @@ class Meter:
         self.peak = 0
         self.first_seen = 0.0
         self.had_company = False
+        self.blind = False  # Whether memory is in use that may be the job's, and cannot be told.
         self.load_sum = self.samples = 0
         self.sampled_at = time.time()
         # Of the busiest GPU, whoever causes it: the latest, and the sum over time.
@@ -48,16 +37,20 @@ class Meter:
         return round(self.load_sum / self.samples) if self.samples else 0
 
     def sample(self, *, with_load: bool) -> None:
-        loads = []
+        loads, self.blind = [], False
         for gpu in self.gpus:
             everyone = driver.current().processes(gpu) or ()
             own = [process for process in everyone if os.getpid() in tree.ancestors(process.pid)]
             memory = sum(process.memory_mib or 0 for process in own)
             strangers = (process for process in everyone if process not in own)
-            if self.alone and not memory and not any(tree.birth(p.pid) for p in strangers):
+            if not memory and not any(tree.birth(p.pid) for p in strangers):
                 # In a container the driver's pids are the host's, or missing. WSL gives no sizes.
                 activity = driver.current().activity(gpu)
-                memory = max(0, (activity.used_mib or 0) - activity.drivers_mib)
+                unowned = max(0, (activity.used_mib or 0) - activity.drivers_mib)
+                if self.alone:
+                    memory = unowned
+                else:
+                    self.blind |= bool(everyone) or unowned > _SMALLEST_JOB
             self.had_company |= len(own) < len(everyone)
             self.peak = max(self.peak, memory)
             if memory and with_load:
@@ -82,9 +75,13 @@ class Meter:
         return whole * len(own) // everyone if own else whole
 
 
+def used_by(gpus: Iterable[Gpu], pids: Collection[int]) -> dict[int, int]:
+    """Those of `pids` that the driver lists on one of these GPUs, each with that GPU."""
+    usable = (gpu.index for gpu in gpus if not gpu.problem)
+    return {p.pid: i for i in usable for p in driver.current().processes(i) or () if p.pid in pids}
+
+
 def holders(gpus: Sequence[Gpu], pids: Iterable[int]) -> set[int]:
     """Those of `pids` that hold a GPU."""
-    usable = (gpu.index for gpu in gpus if not gpu.problem)
-    with asking():
-        listed = {p.pid for index in usable for p in driver.current().processes(index) or ()}
+    listed = used_by(gpus, pids := set(pids))
     return {pid for pid in pids if pid in listed or driver.has_gpu_open(pid)}

@@ -52,7 +52,7 @@ def fits_beside(view: GpuUsage, new: Booking, uid: int, usable: int | None) -> b
     if len(unmeasured) > 1 or any(not booking.memory for booking in unmeasured):
         return False
     size = capacity(view, usable)
-    held = sum(max(_booked(claim.booking, size), _using(view, claim)) for claim in view.claims)
+    held = sum(max(_booked(claim.booking, size), using(view, claim)) for claim in view.claims)
     total = max(held, view.used or 0) + _booked(new, size)
     if total + sum(booking.worst - booking.memory for booking in unmeasured) > size:
         return False
@@ -65,7 +65,7 @@ def _booked(booking: Booking, size: int) -> int:
     return booking.memory or (size // booking.per_gpu if booking.per_gpu else size)
 
 
-def _using(view: GpuUsage, claim: Claim) -> int:
+def using(view: GpuUsage, claim: Claim) -> int:
     return sum(process.memory or 0 for process in view.holders if process.tag == claim.tag)
 
 

@@ -139,7 +139,7 @@ class GpuReserver:
 def offer(need: GpuNeed, verdict: Verdict, overview: Overview, machine: Machine) -> Grant:
     """What the job would get, with nothing claimed."""
     gpus, overview = verdict.gpus or (), overview.for_need(need)
-    shares = [machine.shares[gpu] for gpu in gpus]
+    shares = [machine.nearest_first(gpu) for gpu in gpus]
     if need.cpus:
         others = (claim for gpu in gpus for claim in overview.views[gpu].claims)
         shares = list(cores.least_used(shares, need.cpus, others))
@@ -155,6 +155,12 @@ def offer(need: GpuNeed, verdict: Verdict, overview: Overview, machine: Machine)
         notes.append(
             f"GPU {sick[0].index} {sick[0].problem}, which may shift the GPUs' numbers. "
             "So the job is given its GPUs by UUID."
+        )
+    sized = need.booking.memory or need.booking.auto
+    if sized and not all(packing.capacity(overview.views[gpu], need.usable) for gpu in gpus):
+        notes.append(
+            "the driver does not say how much memory this GPU has, so --gpu_mem runs one job on "
+            "it at a time. Set usable_gpu_mem in the settings, or use --per_gpu."
         )
     if (got := sum(len(core.cpus) for share in shares for core in share)) < need.cpus:
         notes.append(f"--cpus asks for {need.cpus}, and these GPUs' share has only {got}.")

@@ -119,7 +119,7 @@ def describe(view: GpuUsage) -> str:
     ):
         first = outsiders[0]
         size = f", {units.show_size(first.memory)}" if first.memory else ""
-        return f"is in use by {user_name(first.uid)} (pid {first.pid}{size})"
+        return f"is in use by {user_name(first.uid)} (pid {first.pid or 'hidden'}{size})"
     if claims:
         return f"is reserved by {user_name(claims[0].uid)} (job {claims[0].job}, {claims[0].name})"
     if view.loaded:

@@ -1,13 +1,15 @@
 """Turn a window of samples into findings of why a job is slow. No I/O happens here.
 
-A false alarm costs more than a missed one, so a condition must hold all through the window.
+A false alarm costs more than a missed one, so a condition must hold all through the window. Only
+a job that oversteps what it was given is reported at once, since that harms others.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
+from topology import cpulist
 from tpython.base import text, units
 
 IDLE_LOAD = 25  # Percent.
@@ -51,6 +53,31 @@ def findings(window: Sequence[Sample], seconds: float, job_id: int, ranks: int) 
     found = (*_of_waiting(window, job_id), *_of_cpus(window, ranks), *_of_gpus(window))
     lasted = units.show_time(seconds)
     return [Symptom(kind, words.replace("{time}", lasted, 1)) for kind, words in found]
+
+
+def wrong_gpu(process: str, gpu: int, given: Sequence[int]) -> Symptom:
+    return Symptom(
+        "wrong_gpu",
+        f"{process} is on GPU {gpu}, but the job was given "
+        f"{text.name_gpus(given) if given else 'no GPU'}; stop it, and let the program use only "
+        "the GPUs that it is shown",
+    )
+
+
+def wrong_cores(outside: Collection[int], given: str) -> Symptom:
+    return Symptom(
+        "wrong_cores",
+        f"it has pinned itself to CPUs {cpulist.render(outside)}, outside its own ({given}); "
+        "turn off the program's own CPU affinity, or add --cpu_range none",
+    )
+
+
+def over_gpu_mem(used: int, declared: int) -> Symptom:
+    return Symptom(
+        "over_gpu_mem",
+        f"it has used {units.show_size(used)} of a GPU, more than its --gpu_mem of "
+        f"{units.show_size(declared)}, so jobs beside it may run out; declare more, or use auto",
+    )
 
 
 def _mostly(window: Sequence[Sample], holds: Callable[[Sample], bool]) -> bool:

@@ -85,7 +85,7 @@ def named_gpus(words: Sequence[str], gpus: Sequence[Gpu]) -> tuple[int, ...]:
     found: list[int] = []
     for entry in filter(None, ",".join(words).split(",")):
         if entry == "all":
-            found += [gpu.index for gpu in gpus if not gpu.problem]
+            found += [gpu.index for gpu in gpus if not (gpu.problem or gpu.small)]
         elif entry.startswith("GPU-"):
             matches = [gpu.index for gpu in gpus if gpu.uuid.lower().startswith(entry.lower())]
             if len(matches) != 1:
@@ -194,6 +194,10 @@ def _any_of(request: Request, context: Context, gpus: Sequence[Gpu], need: GpuNe
         among = [index for index in inherited if index in among]
         limits.append(setting)
     faults = {index: _fault(gpus[index], request, need) for index in among}
+    of_type = [gpus[i] for i in among if request.gpu_type.lower() in gpus[i].name.lower()]
+    if not order and not all(gpu.small for gpu in of_type):
+        too_small = "is far smaller than the others, so it is used only when it is named"
+        faults |= {gpu.index: too_small for gpu in of_type if gpu.small}
     among = [index for index in among if not faults[index]]
     most = max(Counter(gpus[index].name for index in among).values(), default=0)
     if most < need.count and not (request.force and len(among) >= need.count):
@@ -228,8 +232,8 @@ def _without_gpus(request: Request) -> GpuNeed:
     flag = "--gpus" if words else "--ngpus" if request.ngpus else "--gpu_type"
     if not (request.force or request.prints_only):
         raise TpythonError(
-            "GPUs are asked for, but this machine has none.",
-            f"Leave out {flag} to run on the CPU, or add --force to run as if they were there.",
+            f"GPUs are asked for, but {driver.why_no_gpus() or 'this machine has none'}.",
+            f"Leave out {flag} to run without, or add --force to run as if they were there.",
         )
     among = named_gpus(words, ()) if words else tuple(range(request.ngpus or request.ranks))
     check_ranks(request, len(among))
@@ -250,18 +254,22 @@ def _check_cpus(request: Request, machine: Machine) -> None:
         cause = f"--cpus asks for {request.cpus}, and only {len(allowed)} can be used here."
         raise usage(cause, "Ask for fewer.")
     named = "" if request.cpu_range in ("parse_gpus", "none") else request.cpu_range
-    if missing := cpulist.parse(named) - allowed:
+    if missing := cpulist.parse(named) - machine.allowed:
         raise usage(
             f"--cpu_range names CPUs {cpulist.render(missing)}, which cannot be used here.",
-            f"Choose among {cpulist.render(allowed)}.",
+            f"Choose among {cpulist.render(machine.allowed)}.",
         )
 
 
 def note_on_machine(request: Request, context: Context, machine: Machine, wanted: GpuNeed) -> str:
     if machine.gpus or wants_no_gpu(request, context) or "SLURM_JOB_ID" in context.env:
         return ""
+    unseen = driver.why_no_gpus()
     if wanted.among:
-        return f"this machine has no GPU, so {text.name_gpus(wanted.among)} cannot be checked."
+        why = unseen or "this machine has no GPU"
+        return f"{why}, so {text.name_gpus(wanted.among)} cannot be checked."
+    if unseen:
+        return f"{unseen}. None is reserved, and the job sees those that plain python would."
     return "this machine has no GPU, so the job runs on the CPU."
 
 

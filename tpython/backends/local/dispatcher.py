@@ -38,6 +38,7 @@ _FEWEST_WITHOUT_GPUS = 8
 
 def serve() -> None:
     runtime.enter()
+    driver.ask_in_child(lambda: tree.rename_self("tpython-driver"))
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     with suppress(OSError):
         os.sched_setaffinity(0, range(8192))
@@ -102,7 +103,7 @@ class Dispatcher:
                 self.wakeup.hurry()
             else:
                 if self.settled:
-                    driver.current().let_go()
+                    driver.current().pause()
                 self.wakeup.sleep()
         if self.reserver:
             self.reserver.stop_waiting()

@@ -4,34 +4,41 @@ from __future__ import annotations
 
 import time
 from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
 from resource import RUSAGE_CHILDREN, getrusage
 
-from tpython.gpus.meter import Meter
+from topology import cpulist, driver
+from tpython.gpus.machine import BrokenDriverError, read_hardware
+from tpython.gpus.meter import Meter, used_by
 from tpython.gpus.shared_folder import Published
 from tpython.gpus.usage import user_name
 from tpython.jobs import health, usage
-from tpython.jobs.health import Sample
+from tpython.jobs.health import Sample, Symptom
 from tpython.jobs.records import Job, Usage
+from tpython.model import Placement
 from tpython.process import sampling, tree
 from tpython.process.sampling import Counters
 from tpython.process.supervisor import Supervisor
 
 # The parts of a core that reading the threads, and measuring shared memory, may take.
 _FOR_THREADS, _FOR_MEMORY = 0.002, 0.001
+_SHOWN = ("wrong_gpu", "over_gpu_mem")  # On the terminal too: they can end another's job.
 
 
 class HealthWatch:
     def __init__(
         self,
         job: Job,
+        placement: Placement,
         supervisor: Supervisor,
         meter: Meter | None,
         claim: Published | None,
         window: float,
     ) -> None:
         self.job, self.supervisor, self.meter, self.claim = job, supervisor, meter, claim
-        self.seconds = window
+        self.placement, self.seconds = placement, window
+        self.cpus_outside: set[int] = set()
         self.window: deque[Sample] = deque()
         self.before: tuple[float, Counters, int] | None = None
         self.rivals: dict[int, float] = {}
@@ -52,7 +59,7 @@ class HealthWatch:
                 self.window.popleft()
         self.before, cost = (now, reading, moved), time.thread_time() - began
         self._measure_memory(reading)
-        self._report()
+        self._report(list(self._overstepping(reading)))
         return min(self.seconds / 4, cost / _FOR_THREADS)
 
     def _span_without_oldest(self) -> float:
@@ -108,13 +115,32 @@ class HealthWatch:
             self.peak_mib = max(self.peak_mib, sampling.proportional_mib(reading.pids))
             self.memory_due = time.monotonic() + (time.thread_time() - began) / _FOR_MEMORY
 
-    def _report(self) -> None:
+    def _overstepping(self, reading: Counters) -> Iterator[Symptom]:
+        """What the job takes beyond what it was given."""
+        job, given = self.job, self.placement.gpus
+        # For a job without GPUs, the driver is opened only once the job has opened it too.
+        if self.placement.devices and (self.meter or any(map(driver.has_gpu_open, reading.pids))):
+            with suppress(BrokenDriverError):
+                others = (gpu for gpu in read_hardware(True).gpus if gpu.index not in given)
+                if strays := used_by(others, reading.pids):
+                    yield health.wrong_gpu(tree.name_of(min(strays)), strays[min(strays)], given)
+            driver.current().pause()
+        declared = job.request.gpu_mem
+        if self.meter and isinstance(declared, int) and self.meter.peak > declared > 0:
+            yield health.over_gpu_mem(self.meter.peak, declared)
+        before = self.cpus_outside  # One sample could be of a process that taskset has yet to pin.
+        self.cpus_outside = reading.cpus - cpulist.parse(job.cpus) if job.cpus else set()
+        if outside := before & self.cpus_outside:
+            yield health.wrong_cores(outside, job.cpus)
+
+    def _report(self, found: list[Symptom]) -> None:
         window, job = list(self.window), self.job
-        found = health.findings(window, self.seconds, job.id, job.request.ddp or 1)
+        found += health.findings(window, self.seconds, job.id, job.request.ddp or 1)
         kinds = {finding.kind for finding in found}
         for finding in found:
             if finding.kind not in self.told:
-                self.supervisor.streams.say(f"{finding.kind}: {finding.text}.", shown=False)
+                words = f"{finding.kind}: {finding.text}."
+                self.supervisor.streams.say(words, shown=finding.kind in _SHOWN)
         self.told |= kinds
         idle = "gpu_idle" in kinds
         if self.claim and (idle or self.idle_since):

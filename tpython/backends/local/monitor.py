@@ -11,17 +11,17 @@ from contextlib import suppress
 from resource import RUSAGE_CHILDREN, getrusage
 from typing import TYPE_CHECKING
 
-from topology.protocol import DriverError
+from topology import driver
 from tpython.base import units
 from tpython.base.errors import TpythonError
 from tpython.gpus import packing, peaks
 from tpython.gpus.claims import Booking
-from tpython.gpus.meter import Meter, asking
+from tpython.gpus.meter import Meter
 from tpython.gpus.reserve import Grant
 from tpython.gpus.shared_folder import Published
 from tpython.jobs import records, reservations
 from tpython.jobs.records import Job, Usage
-from tpython.model import Workspace
+from tpython.model import Placement, Workspace
 from tpython.process.supervisor import Supervisor
 from tpython.workspace.copy_mode.manifest import read_manifest, stamp
 from tpython.workspace.running import Run
@@ -59,10 +59,9 @@ class Monitor:
             nonlocal booking, due
             if (now := time.monotonic()) < due:
                 return False
-            with asking():
-                meter.sample(with_load=bool(key))
-            # Opening a real driver is slow. Only a job that shares its GPU needs close watching.
-            if not booking.packs:
+            meter.sample(with_load=bool(key))
+            driver.current().pause()
+            if not booking.packs:  # Only a job that shares its GPU needs close watching.
                 due = now + min(self.every, max(0.25, (now - started) / 2))
             settled = meter.first_seen and time.monotonic() - meter.first_seen >= settle
             needed = packing.from_peak(meter.peak, meter.load)._replace(per_gpu=booking.per_gpu)
@@ -81,9 +80,20 @@ class Monitor:
                 grant.published.measured(booking)
             return False
 
-        self.checks.append(check)
+        def check_that_it_measures() -> bool:
+            if not meter.peak and meter.blind and time.monotonic() - started >= settle:
+                self.say(
+                    "the driver does not say how much GPU memory this job uses, so --gpu_mem auto "
+                    "runs one job to a GPU. Give --gpu_mem a size, or use --per_gpu."
+                )
+                return True
+            return bool(meter.peak)
 
-    def health(self, job: Job, supervisor: Supervisor, claim: Published | None) -> None:
+        self.checks += [check, check_that_it_measures] if key else [check]
+
+    def health(
+        self, job: Job, placement: Placement, supervisor: Supervisor, claim: Published | None
+    ) -> None:
         due = self.began + min(0.5, self.every)
 
         def check() -> bool:
@@ -93,7 +103,7 @@ class Monitor:
 
                 due = now + min(self.every, now - self.began)
                 self.watch = self.watch or HealthWatch(
-                    job, supervisor, self.meter, claim, self.window
+                    job, placement, supervisor, self.meter, claim, self.window
                 )
                 due = max(due, now + self.watch.sample())
             return False
@@ -183,7 +193,7 @@ class Monitor:
         pause = 0.05
         while self.checks and not self.over.wait(pause := min(self.slowest, pause * 1.2)):
             for check in list(self.checks):
-                with suppress(OSError, TpythonError, DriverError):
+                with suppress(OSError, TpythonError):
                     if check():
                         self.checks.remove(check)
 

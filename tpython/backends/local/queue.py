@@ -50,7 +50,7 @@ class Group:
             self.need = gpu_needs.need_of(self.request, self.context, self.machine)
         except TpythonError as error:
             if not isinstance(error, BrokenDriverError) and not any(
-                gpu.problem for gpu in read_hardware().gpus
+                gpu.problem for gpu in read_hardware(True).gpus
             ):
                 raise
             self.problem = error.cause.rstrip(".")

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from topology import driver
 from tpython.backends.local.monitor import Monitor
 from tpython.backends.local.start import Ready, Start
-from tpython.base import paths
+from tpython.base import paths, units
 from tpython.base.errors import CANNOT_START, NOT_EXECUTABLE, TpythonError
 from tpython.command import ranks
-from tpython.gpus import meter
-from tpython.jobs import cause
+from tpython.gpus import meter, packing
+from tpython.gpus.reserve import GpuReserver
+from tpython.jobs import cause, records
 from tpython.launch import gpu_needs, printed
 from tpython.model import Workspace
 from tpython.process import signals
@@ -45,7 +47,7 @@ def run(
     job, request = ready.job, ready.job.request
     monitor = _monitor(start, code, say)
     if not request.reserves:
-        monitor.health(job, supervisor, start.grant.published)
+        monitor.health(job, ready.placement, supervisor, start.grant.published)
     oom = cause.OomWatch()
     supervisor.on_tick.append(oom.tick)
     nodes = None
@@ -76,6 +78,8 @@ def run(
             break
         say(f"exit code {signals.shell_code(exit_code)}; retry {attempt} of {request.retries}.")
     monitor.stop(succeeded=not exit_code and not stopped)
+    if staying:  # The keeper stays too, and would no longer notice a GPU that needs a reset.
+        driver.current().let_go()
     code.end(say)
     peak = (monitor.meter and monitor.meter.peak) or None
     fields: dict[str, Any] = {"attempts": job.attempts + attempt, "peak_gpu_mem": peak}
@@ -84,6 +88,9 @@ def run(
         short = oom.has_struck()
         failure = cause.find(output.decode(errors="replace"), exit_code, short_of_memory=short)
         fields["cause"] = (nodes and nodes.lost) or failure.cause
+        fields["cause"] += cause.too_few_gpus(request, ready.placement.gpu_count, output)
+        if monitor.meter and driver.says_out_of_memory(output):
+            fields["cause"] += "".join(_greedy_neighbours(start))
         if hint := cause.hint(request, exit_code, output, failure):
             say(hint)
     if damage:
@@ -142,6 +149,23 @@ def _was_crowded_out(start: Start, monitor: Monitor, last_output: bytes) -> bool
         return False
     company = start.grant.had_company or (monitor.meter is not None and monitor.meter.had_company)
     return company and driver.says_out_of_memory(last_output)
+
+
+def _greedy_neighbours(start: Start) -> Iterator[str]:
+    """Words for a cause: each other job on its GPUs that uses more than its --gpu_mem."""
+    views = GpuReserver(start.machine.gpus).look(start.submission.context.settings).views
+    used: dict[int, int] = {}
+    for view in (views[gpu] for gpu in start.grant.gpus):
+        for claim in view.claims:
+            if claim.uid == os.getuid() and claim.job != start.job.id:
+                most = max(claim.booking.memory, packing.using(view, claim))
+                used[claim.job] = max(most, used.get(claim.job, 0))
+    for job_id, mib in used.items():
+        with suppress(OSError, TpythonError):
+            declared = records.read(job_id).request.gpu_mem
+            if isinstance(declared, int) and mib > declared > 0:
+                sizes = f"{units.show_size(mib)}, and declared {units.show_size(declared)}"
+                yield f" (job {job_id} beside it uses {sizes})"
 
 
 def _first_failure(path: str) -> int:

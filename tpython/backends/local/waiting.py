@@ -85,7 +85,7 @@ def in_turn(spec: JobSpec, claim: Claim, tell: Callable[[str], None]) -> tuple[M
                 continue
             reserver.wait(wanted, claim.job, claim.name, verdict.reason, overview)
             tell(verdict.reason)
-            driver.current().let_go()
+            driver.current().pause()
             wakeup.sleep()
     finally:
         reserver.stop_waiting()

@@ -5,16 +5,16 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 
-from topology import cpulist, shares, sysfs
+from topology import cpulist, sysfs
 from tpython.backends.slurm import client, script, tracking
 from tpython.backends.slurm.backend import SlurmBackend
 from tpython.backends.slurm.client import QueueEntry
 from tpython.base import locks, paths, text
 from tpython.base.errors import TpythonError
 from tpython.command import threads
-from tpython.gpus.machine import read_hardware
+from tpython.gpus.machine import allowed_cpus, divide_grant, load_machine
 from tpython.jobs import leftovers, lifecycle, notify, records, submissions
-from tpython.model import CpuShare
+from tpython.model import CpuShare, Settings
 from tpython.process import signals
 
 
@@ -74,8 +74,8 @@ def _hold_the_rest(token: str) -> None:
 def print_share(rank_count: str, *counts: str) -> None:
     """Print the words that put this rank on its part of the CPUs that SLURM granted."""
     ranks = int(rank_count)
-    cores = sysfs.within(read_hardware(False).cores, frozenset(os.sched_getaffinity(0)))
-    part = shares.split(cores, ranks)[int(os.environ["LOCAL_RANK"])]
+    allowed = load_machine(Settings(), allowed_cpus(), False).allowed
+    part = divide_grant(allowed, os.environ, ranks)[int(os.environ["LOCAL_RANK"])]
     cpus = sysfs.cpus_of(part)
     # Where SLURM binds nothing, the mask is wider than the grant.
     most = max(1, int(os.environ.get("SLURM_CPUS_ON_NODE", len(cpus) * ranks)) // ranks)
