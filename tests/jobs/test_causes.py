@@ -44,6 +44,52 @@ def test_the_cause_is_everywhere(me, source, code, expected):
     assert expected.partition("(")[2].rstrip(")") in closing if code < 0 else expected in closing
 
 
+LAUNCHER = "import subprocess, sys; subprocess.run([sys.executable, '-c', {!r}], check=True)"
+
+
+@pytest.mark.parametrize(
+    ("source", "code", "expected"),
+    [
+        (LAUNCHER.format("raise ValueError('no batch')"), 1, "ValueError: no batch"),
+        (
+            "import argparse; argparse.ArgumentParser().error('give --lr')",
+            2,
+            "bad.py: error: give --lr",
+        ),
+        ("raise SystemExit('the data is missing')", 1, "exit code 1, after: the data is missing"),
+        ("raise OSError('in these files:\\n\\ta.pt')", 1, "OSError: in these files: a.pt"),
+    ],
+)
+def test_the_cause_is_the_line_that_a_person_would_pick(me, source, code, expected):
+    me.run(me.write("bad.py", source), code=code)
+    assert me.job()["cause"] == expected
+
+
+@pytest.mark.parametrize(
+    ("output", "code", "expected"),
+    [
+        ("run.sh: line 3: trian: command not found\n", 127, "run.sh: line 3: trian: command not"),
+        ("ERROR the disk is full\nclosing the files\nwandb: run ended\n", 1, "ERROR the disk is"),
+        ("terminate called\n  what():  bad index\n", -signal.SIGABRT, "what():  bad index"),
+        ("no such split\ntpython: rank 1 exited with code 1.\nError: a rank\n", 1, "no such split"),
+        ("Error: once\n" + "step 1: loss=2\n" * 9, 1, "exit code 1$"),
+        ("epoch 3 test error: 0.25\n", 1, "exit code 1$"),
+        ("a.py:1: UserWarning: cannot pin memory\n", 1, "exit code 1$"),
+        ("Error: once\n", -signal.SIGSEGV, "SIGSEGV"),
+        (traceback("subprocess.CalledProcessError: status 3"), 1, "subprocess.CalledProcessError"),
+    ],
+)
+def test_causes_without_a_traceback_of_their_own(output, code, expected):
+    assert f"{cause.find(output, code).cause}$".startswith(expected)
+
+
+@pytest.mark.parametrize(
+    "form", ["exit code {}", "returned non-zero exit status {}.", "HTTP Error 40{}", "signal {}"]
+)
+def test_faults_with_different_codes_are_not_grouped(form):
+    assert cause.pattern_of(form.format(1)) != cause.pattern_of(form.format(4))
+
+
 def test_a_success_and_an_earlier_attempt_leave_no_cause(me):
     me.write("twice.py", "import os\nif os.path.exists('x'): exit(4)\nopen('x', 'w'); 1 / 0")
     me.run("--retries", "1", "twice.py", code=4)

@@ -57,25 +57,29 @@ def run(words: list[str]) -> int:
             return servers.complain()
         answers = listed(JobRow)
     rows = (row._replace(id=s.host.label(row.id)) for s, own in answers.items() for row in own)
-    if not _print_table(rows) and answers:
+    if not _print_table(rows, are_named=bool(bare)) and answers:
         text.say("no job has failed lately." if failed else "no jobs yet.")
     code = servers.complain()
     return 0 if answers and not bare else code
 
 
-def _print_table(table: Iterable[JobRow]) -> bool:
+def _print_table(table: Iterable[JobRow], *, are_named: bool) -> bool:
+    """Jobs that the user has named, such as a sweep's, differ in their arguments. So those stay."""
     from tpython.cli import tables
     from tpython.cli.tables import Column
 
+    arguments = Column("ARGUMENTS", least=16, spare=1)
+    if are_named:
+        arguments = Column("ARGUMENTS", least=30, wraps=True)
     columns = (
         Column("ID", right=True),
-        Column("NAME", least=12),
+        Column("NAME", least=12, spare=1 if are_named else 0),
         Column("STATE"),
         Column("GPUS", least=7, wraps=True),
         Column("TIME", right=True),
         Column("WHEN", spare=2),
         Column("PROJECT", least=10, spare=3),
-        Column("ARGUMENTS", least=16, spare=1),
+        arguments,
         Column("NOTE", least=30, wraps=True),
     )
     cells = ((job, name, tables.State(state), *rest) for job, name, state, *rest in table)

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tpython.base.text import printable
+from tpython.base.text import printable, say
 
 _MOST_FITTED, _GAP, _UNLIMITED = 500, 2, 100_000
 _STYLES = {
@@ -60,8 +60,13 @@ def plain(words: object, style: str = "") -> Text:
     return Text("\n".join(map(printable, str(words).split("\n"))), style=style)
 
 
-def _shown(columns: Sequence[Column], rows: Sequence[Sequence[object]], room: int) -> list[int]:
-    """The positions of the columns to show. Empty ones are left out first, and then spare ones."""
+def _shown(
+    columns: Sequence[Column], rows: Sequence[Sequence[object]], room: int
+) -> tuple[list[int], bool]:
+    """The positions of the columns to show, and whether they fit.
+
+    Empty ones are left out first, and then spare ones.
+    """
     natural = {
         at: max(cell_len(line) for cell in cells for line in str(cell).split("\n"))
         for at, cells in enumerate(zip((column.name for column in columns), *rows, strict=True))
@@ -78,12 +83,12 @@ def _shown(columns: Sequence[Column], rows: Sequence[Sequence[object]], room: in
     for at in sorted(shown, key=lambda at: (columns[at].spare, at), reverse=True):
         if columns[at].spare and not fits(least):
             shown.remove(at)
-    return shown
+    return shown, fits(least)
 
 
 def table(columns: Sequence[Column], rows: Sequence[Sequence[object]]) -> Table:
     """rich narrows the widest of the columns that may shrink."""
-    shown = _shown(columns, rows, console().width)
+    shown, _ = _shown(columns, rows, console().width)
     grid = Table(box=None, pad_edge=False, padding=(0, _GAP // 2), header_style="bold")
     for name, right, least, wraps, _ in (columns[at] for at in shown):
         grid.add_column(
@@ -104,14 +109,22 @@ def print_rows(columns: Sequence[Column], rows: Iterable[Sequence[str]]) -> bool
     """Print a table of any length. Returns whether it had a row."""
     rest = iter(rows)
     first = list(islice(rest, _MOST_FITTED + 1))
-    if first and len(first) <= _MOST_FITTED and console().width != _UNLIMITED:
+    if not first:
+        return False
+    names, (shown, fits) = [c.name for c in columns], _shown(columns, first, console().width)
+    # Where the last column is no text that can give way, rich would cut numbers short.
+    may_shrink = fits or columns[-1].wraps
+    if may_shrink and len(first) <= _MOST_FITTED and console().width != _UNLIMITED:
         console().print(table(columns, first))
-    elif first:  # Plain lines, as wide as the first ones.
-        names, shown = [c.name for c in columns], _shown(columns, first, console().width)
+    else:  # Plain lines, as wide as the first ones.
         widths = [max(map(len, column)) for column in zip(names, *first, strict=True)]
         for row in chain([names], first, rest):
             cells = (
                 (row[at].rjust if columns[at].right else row[at].ljust)(widths[at]) for at in shown
             )
             print(printable((" " * _GAP).join(cells)).rstrip())
-    return bool(first)
+    sys.stdout.flush()
+    filled = (at for at in range(len(columns)) if any(row[at] for row in first))
+    if left_out := [names[at] for at in filled if at not in shown]:
+        say(f"no room for {', '.join(left_out)}. Add `| less -S` to see every column.")
+    return True

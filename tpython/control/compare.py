@@ -13,7 +13,7 @@ from tpython.base.errors import TpythonError
 from tpython.command import shell
 from tpython.config import flags
 from tpython.control.ids import JobSelection
-from tpython.jobs import notify, saved_code, submissions
+from tpython.jobs import notify, saved_code, submissions, sweep_records
 from tpython.jobs.records import Job
 from tpython.jobs.submissions import Submission
 from tpython.model import Request
@@ -33,12 +33,14 @@ class ComparedRun(NamedTuple):
     files: Mapping[str, bytes] = {}
     root: str = ""
     no_code: str = ""
+    command_digest: str = ""  # It differs also where `arguments` hides a value.
 
 
 def run_of(selection: JobSelection) -> ComparedRun:
     job = selection.one_job("diff")
     submission, label = submissions.of(job), text.job_label(job.id)
     run = ComparedRun(job.id, _arguments(job, submission), _variables(submission), {})
+    run = run._replace(command_digest=sweep_records.digest(*job.request.command))
     try:
         root = saved_code.to_restore(submission, f"job {label}").root
         return run._replace(files=saved_code.read(submission), root=root)
@@ -63,6 +65,9 @@ def with_today(run: ComparedRun) -> Iterator[bytes]:
 
 def two_runs(one: ComparedRun, other: ComparedRun) -> Iterator[bytes]:
     yield from _section("arguments", one.arguments, other.arguments)
+    look_alike = one.arguments["command"] == other.arguments["command"]
+    if look_alike and one.command_digest != other.command_digest:
+        yield b"the commands differ in a value that is hidden as a secret\n"
     yield from _section("environment", one.variables, other.variables)
     if why := one.no_code or other.no_code:
         text.say(f"{why} So the code is not compared.")
@@ -88,7 +93,7 @@ def _section(title: str, one: Mapping[str, str], other: Mapping[str, str]) -> It
 def _arguments(job: Job, submission: Submission) -> dict[str, str]:
     request = job.request
     lines = {
-        "command": " ".join(masked(request.command)),
+        "command": " ".join(masked([*request.python_flags, *request.command])),
         "cwd": f"in {submission.context.cwd}",
     }
     for name in flags.FLAGS:

@@ -8,6 +8,7 @@ import signal
 import time
 from collections import deque
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import NamedTuple
 
 from tpython.base import files, text
@@ -23,6 +24,14 @@ _FROM_A_PEER = (
     r"(?i)(closed|reset) by (remote )?peer|remote process exited|ncclRemoteError"
     r"|DistNetworkError|gloo.*(broken pipe|read error)|failed to recv"
 )
+# What a launcher raises because its child has failed.
+_FROM_A_CHILD = r"[\w.]*(CalledProcessError|ProcessExitedException)\b"
+_COMPLAINT = (
+    r"(?i)(error|exception|fatal|panic)(\]|:(?! *[\d.]+%?(\s|,|$)))|(?-i:\b(ERROR|FATAL)\b)"
+    r"|what\(\):|\b(cannot|can't|could not|not found|no such|denied)\b"
+)
+# tpython's lines, and what libraries print on their way out.
+_NOISE = r"(?i)tpython: |wandb: |srun: |\[?[EW]\d{3,4} |.*(\bwarn|Warning:)|$"
 _FATAL = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGKILL, signal.SIGSEGV)
 _USAGE_ERROR = 2  # As argparse and click exit.
 _COMPLAINTS = (b"unrecognized arguments", b"no such option")
@@ -61,15 +70,16 @@ def find(output: str, exit_code: int, *, short_of_memory: bool = False) -> Failu
     """If `short_of_memory`, the kernel has just killed some process for that reason."""
     failures = []
     for marker in re.finditer(_RANK_EXIT, output):
-        raised = last_exceptions(output[: marker.start()])
+        raised = last_exceptions(before := output[: marker.start()])
         own = raised.get(marker[1]) or raised.get("", "")
-        failures.append(Failure(_judge(own, int(marker[2]), short_of_memory), marker[1]))
+        before = "" if raised else before  # Another rank's exception is not this one's cause.
+        failures.append(Failure(_judge(own, int(marker[2]), short_of_memory, before), marker[1]))
         if not re.search(_FROM_A_PEER, failures[-1].cause):
             return failures[-1]
     raised = last_exceptions(output)
     if not failures:
         own = next(reversed(raised.values()), "")
-        return Failure(_judge(own, exit_code, short_of_memory))
+        return Failure(_judge(own, exit_code, short_of_memory, output))
     # The rank that raised first may have been slower to exit than its neighbours.
     own_faults = (
         Failure(line, rank)
@@ -79,7 +89,7 @@ def find(output: str, exit_code: int, *, short_of_memory: bool = False) -> Failu
     return next(own_faults, failures[0])
 
 
-def _judge(exception: str, exit_code: int, short_of_memory: bool) -> str:
+def _judge(exception: str, exit_code: int, short_of_memory: bool, output: str) -> str:
     number = max(0, -exit_code)  # Of the signal that ended it, if one did.
     if exit_code - 128 in _FATAL:  # As a shell reports it.
         number = exit_code - 128
@@ -90,10 +100,25 @@ def _judge(exception: str, exit_code: int, short_of_memory: bool) -> str:
     # A process that a signal ends has survived its exceptions, unless it aborts on its way out.
     if exception and number in (0, signal.SIGABRT, signal.SIGINT):
         return exception
+    if number in (0, signal.SIGABRT):
+        lines = [line for line in _lines(output)[-20:] if not re.match(_NOISE, line.lstrip())]
+        if complaints := [line for line in lines[-5:] if re.search(_COMPLAINT, line)]:
+            return _short(complaints[-1])
+        # `sys.exit("no data")` leaves only words. A line of numbers is the training's own.
+        if not number and lines and re.match(r"(?!.*[=:|] ?[-\d.]).*[^\W\d]{2} +\S", lines[-1]):
+            return f"exit code {exit_code}, after: {_short(lines[-1])}"
     if not number:
         return f"exit code {exit_code}"
     name = next((known.name for known in signal.Signals if known == number), f"signal {number}")
     return f"{name} ({signal.strsignal(number)})"
+
+
+def _lines(output: str) -> list[str]:
+    return re.split(r"[\r\n]+", re.sub(r"\x1b\[[\d;?]*[a-zA-Z]", "", output))
+
+
+def _short(line: str) -> str:
+    return text.printable(line.strip())[:_LONGEST]
 
 
 def last_exceptions(output: str) -> dict[str, str]:
@@ -101,7 +126,7 @@ def last_exceptions(output: str) -> dict[str, str]:
     last: dict[str, str] = {}
     in_traceback: set[str] = set()
     harmless: set[str] = set()
-    for line in re.split(r"[\r\n]", re.sub(r"\x1b\[[\d;?]*[a-zA-Z]", "", output)):
+    for line, following in pairwise([*_lines(output), ""]):
         prefix = re.match(r"(?:\[default\d+\]:)?(?:\[rank(\d+)\]: ?)?(?: +\| )?", line)
         assert prefix
         whose, line = prefix[1] or "", line[prefix.end() :]
@@ -112,8 +137,13 @@ def last_exceptions(output: str) -> dict[str, str]:
         elif whose in in_traceback and (name := re.match(r"([A-Za-z_][\w.<>]*)(:|$)", line)):
             if name[1] in ("tpython", "INFO", "WARNING", "wandb"):  # Another writer's line.
                 continue
-            if whose not in harmless and not name[1].endswith("ChildFailedError"):
-                last[whose] = text.printable(line.strip())[:_LONGEST]
+            is_echo = name[1].endswith("ChildFailedError") or (
+                last and re.match(_FROM_A_CHILD, line)
+            )
+            if whose not in harmless and not is_echo:
+                if line.rstrip().endswith(":") and not following.startswith("tpython: "):
+                    line = f"{line.rstrip()} {following.removeprefix(prefix[0].rstrip()).strip()}"
+                last[whose] = _short(line)
             in_traceback.remove(whose)
             harmless.discard(whose)
     return last
@@ -121,9 +151,9 @@ def last_exceptions(output: str) -> dict[str, str]:
 
 def pattern_of(cause: str) -> str:
     """What causes have in common that differ only in a size, an index or an address."""
-    if cause.startswith("exit code"):
-        return cause
-    return re.sub(r"0x[0-9a-f]+|(?<![A-Za-z\d])\d[\d.]*(e[-+]?\d+)?( [KMG]iB| bytes)?", "#", cause)
+    code = r"((?:code|status|signal|Errno|[Ee]rror) -?\d+)"  # It tells two faults apart.
+    number = r"0x[0-9a-f]+|(?<![A-Za-z\d])\d[\d.]*(e[-+]?\d+)?( [KMG]iB| bytes)?"
+    return re.sub(f"{code}|{number}", lambda found: found[1] or "#", cause)
 
 
 def too_few_gpus(request: Request, gpu_count: int, last_output: bytes) -> str:
