@@ -171,3 +171,20 @@ def test_a_failed_dependency_skips_only_the_points_that_wait_for_it(me):
     me.write("s.toml", "command = '--after {job} probe.py'\n[grid]\njob = [1, 2]")
     me.run("sweep", "s.toml", "--wait", code=None)
     assert states(me)[2:] == ["skipped", "succeeded"]
+
+
+def test_killing_waiting_points_ends_those_and_no_others(me):
+    me.write("s.toml", "command = 'probe.py'\n[grid]\nn = [1, 2, 3, 4, 5]")
+    me.run("sweep", "s.toml", "--hold", env={"HF_TOKEN": "hf_abcdefghijkl"})
+    me.run("kill", "2-4")
+    killed = me.job(3)
+    assert (killed["state"], killed["reason"]) == ("killed", "stopped by request")
+    me.run("release", "s")
+    me.run("wait", "s", code=143)
+    states = {job["id"]: job["state"] for job in me.jobs()}
+    assert states == {1: "succeeded", 2: "killed", 3: "killed", 4: "killed", 5: "succeeded"}
+    me.run("sweep", "s.toml", "--hold", env={"HF_TOKEN": "hf_abcdefghijkl"})
+    me.run("kill", "s")
+    assert [job["state"] for job in me.jobs()].count("killed") == 6
+    assert not list(me.state.glob("submissions/*/secrets.json"))
+    assert not list(me.state.glob("workspaces/*"))

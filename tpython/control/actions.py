@@ -6,13 +6,14 @@ import signal
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, islice
 
 from tpython.backends import lookup, protocol
 from tpython.backends.protocol import Whereabouts
 from tpython.base import paths, store
 from tpython.base.errors import CANNOT_START, TpythonError
-from tpython.jobs import records, recovery, submissions
+from tpython.jobs import lifecycle, records, recovery, submissions
 from tpython.jobs.records import Job
 from tpython.jobs.submissions import Submission
 from tpython.process import tree
@@ -95,12 +96,30 @@ def unfinished_points(submission: Submission) -> tuple[list[Job], Counter[str]]:
     return jobs, counts
 
 
+def _waiting_points(job_ids: Sequence[int]) -> Iterator[tuple[Submission, list[int]]]:
+    """Each sweep among these jobs whose tally can be trusted, with those of them that wait."""
+    seen, wanted = range(0), set(job_ids)
+    for job_id in job_ids:
+        if job_id in seen:
+            continue
+        with suppress(FileNotFoundError, store.UnreadableError):
+            sweep = submissions.read_cached(records.read(job_id).submission)
+            seen = sweep.ids
+            if sweep.size > 1 and lookup.backend_of(sweep.host).keeps_tally:
+                letters = zip(sweep.ids, submissions.tally(sweep.token), strict=False)
+                yield sweep, [i for i, letter in letters if letter in ".h" and i in wanted]
+
+
 def kill(job_ids: Sequence[int], grace: float | None, reason: str = "stopped by request") -> int:
     """Returns how many were unfinished, once they have ended."""
     # The waiting ones first and from the back, or each would start as the one before it ends.
-    unfinished = (job for job in current(sorted(job_ids, reverse=True)) if not job.finished)
+    left, count = set(job_ids), 0
+    for sweep, waiting in _waiting_points(sorted(left, reverse=True)):
+        if sweep.host == paths.hostname():
+            left -= (killed := set(lifecycle.kill_waiting_points(sweep, waiting, reason)))
+            count += len(killed)
+    unfinished = (job for job in current(sorted(left, reverse=True)) if not job.finished)
     running: list[Job] = []
-    count = 0
     while some := list(islice(unfinished, _AT_ONCE)):
         count += len(some)
         running += (job for job in some if job.state == "running")
@@ -138,17 +157,19 @@ def while_unfinished(job_ids: Sequence[int], longest_pause: float) -> Iterator[l
     left, started, checked, pause = list(job_ids), time.monotonic(), -1e9, 0.0
     while True:
         # Looking closer finds a job whose keeper died, or which was cancelled from outside.
+        # Of a sweep's waiting points, one stands for all.
         if time.monotonic() - checked > pause:
-            backends = lookup.by_backend(current(left[:_AT_ONCE]))
+            alike = {i for _, waiting in _waiting_points(left[:_AT_ONCE]) for i in waiting[1:]}
+            backends = lookup.by_backend(current(i for i in left[:_AT_ONCE] if i not in alike))
             slowest = max((backend.look_every for backend in backends), default=1)
             checked = time.monotonic()
-            pause = min(5 * slowest, 1 + (checked - started) / 20)
+            pause = min(5 * slowest, 1 + (checked - started) / 5)
         active = set(records.all_active())
         if not (left := [job_id for job_id in left if job_id in active]):
             return
         yield left
         waited = time.monotonic() - started
-        time.sleep(min(longest_pause, 0.01 + waited / 50) + len(left) / 50_000)
+        time.sleep(min(longest_pause, 0.01 + waited / 20) + len(left) / 50_000)
 
 
 def exit_code(job: Job) -> int:

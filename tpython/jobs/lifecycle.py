@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -16,6 +16,7 @@ from tpython.base import locks, paths, store, text
 from tpython.jobs import changes, leftovers, records, submissions
 from tpython.jobs.records import UNFINISHED, Job
 from tpython.jobs.submissions import Submission
+from tpython.process import signals
 
 ALLOWED = {
     "queued": {"held", "running", "failed", "killed", "lost", "skipped"},
@@ -75,6 +76,32 @@ class OwnedJob:
                     notify.of_end(job, submission)
         records.retire(job)
         changes.mention([job.id])
+
+
+def kill_waiting_points(sweep: Submission, job_ids: Sequence[int], reason: str) -> list[int]:
+    """End those of this host's points that nobody owns, and return their ids.
+
+    Rewriting thousands of records is slow. So each marker takes the reason, and moves to
+    `records.killed_path`, which ends the job in one step.
+    """
+    killed: list[int] = []
+    with signals.uninterrupted(), suppress(OSError), submissions.locked_tally(sweep) as tally:
+        for job_id in reversed(job_ids):
+            if (fd := lock(job_id)) is None:
+                continue
+            try:
+                if os.pread(tally, 1, at := job_id - sweep.first_id) in (b".", b"h"):
+                    os.write(fd, reason.encode())
+                    os.pwrite(tally, submissions.letter_of("killed").encode(), at)
+                    os.rename(records.marker(job_id), records.killed_path(job_id))
+                    killed.append(job_id)
+            finally:
+                os.close(fd)
+    if killed:
+        records.list_as_finished(killed)
+        changes.mention(killed)
+        OwnedJob(records.read(killed[-1])).clean_up()  # The sweep may be over now.
+    return killed
 
 
 def lock(job_id: int, host: str = "") -> int | None:

@@ -9,7 +9,7 @@ import signal
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from tpython.base import locks, paths, store, text, typed_json, units
+from tpython.base import files, locks, paths, store, text, typed_json, units
 from tpython.model import Program, Request
 
 UNFINISHED = ("queued", "held", "running")
@@ -143,7 +143,16 @@ def write(job: Job, *, durable: bool = False) -> None:
 
 def read(job_id: int) -> Job:
     """Raises FileNotFoundError or UnreadableError."""
-    return store.load(Job, f"{paths.job(job_id)}/job.json")
+    job = store.load(Job, f"{paths.job(job_id)}/job.json")
+    if job.point and not job.finished and (about := files.look(killed_path(job_id))):
+        reason = files.read(killed_path(job_id)).decode()
+        return job._replace(state="killed", reason=reason, ended=about.st_mtime)
+    return job
+
+
+def killed_path(job_id: int) -> str:
+    """A point that was killed while it waited has this file, and its record is left as it was."""
+    return f"{paths.job(job_id)}/killed"
 
 
 def _numbers(folder: str) -> list[int]:
@@ -178,10 +187,14 @@ def activate_locked(job: Job) -> int:
     return fd
 
 
+def list_as_finished(job_ids: list[int]) -> None:
+    lines = b"".join(b"%d\n" % job_id for job_id in job_ids)
+    files.attempt(files.write, f"{paths.home()}/finished", lines, os.O_APPEND)
+
+
 def retire(job: Job) -> None:
     """List the job as finished and remove its marker, after which `wait` returns."""
-    with suppress(OSError), open(f"{paths.home()}/finished", "ab", buffering=0) as file:
-        file.write(b"%d\n" % job.id)
+    list_as_finished([job.id])
     with suppress(FileNotFoundError):
         os.unlink(marker(job.id, job.host))
 

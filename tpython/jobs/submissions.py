@@ -189,17 +189,27 @@ def alone_with(token: str, byte: int) -> Iterator[bool]:
         locks.release(fd)
 
 
+@contextmanager
+def locked_tally(submission: Submission) -> Iterator[int]:
+    """The tally's descriptor, for writing. On NFS, a lock is what keeps caches in step."""
+    fd = os.open(f"{submission.folder}/tally", os.O_RDWR)
+    try:
+        locks.take(fd, wait=True)
+        yield fd
+    finally:
+        locks.release(fd)
+
+
 def mark(submission: Submission, job_id: int, letter: str) -> bool:
     """Write a job's letter into the tally. Returns whether the whole submission is now over.
 
     A final state's letter is in lower case until the job has been cleaned up.
     """
     at = job_id - submission.first_id
-    with suppress(OSError), open(f"{submission.folder}/tally", "r+b", buffering=0) as file:
-        locks.take(file.fileno(), wait=True)  # On NFS, a lock is what keeps caches in step.
-        os.pwrite(file.fileno(), letter.encode(), at)
-        nearby = os.pread(file.fileno(), 64, max(0, at - 32))
-        locks.release(os.dup(file.fileno()))
+    with suppress(OSError):
+        with locked_tally(submission) as fd:
+            os.pwrite(fd, letter.encode(), at)
+            nearby = os.pread(fd, 64, max(0, at - 32))
         return nearby.isalpha() and nearby.isupper() and is_over(submission.token)
     return False
 
