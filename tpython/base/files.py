@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable
+
+# On a disk with less free than the floor, tpython takes only a small part of what is left.
+_FLOOR, _PART, _LEAST = 10 << 30, 20, 64 << 10
 
 
 def look(path: str, *, follow: bool = True) -> os.stat_result | None:
@@ -30,6 +34,16 @@ def write(path: str, data: bytes = b"", how: int = os.O_TRUNC, mode: int = 0o600
     """Write a file in place. `how` is O_TRUNC, O_APPEND or O_EXCL."""
     with open(os.open(path, os.O_WRONLY | os.O_CREAT | how, mode), "wb") as file:
         file.write(data)
+
+
+def allowance(fd: int) -> int:
+    """How large one of tpython's growing files may be, on the disk of this descriptor."""
+    try:
+        disk = os.fstatvfs(fd)
+    except OSError:
+        return sys.maxsize
+    free = disk.f_bavail * disk.f_frsize
+    return max(_LEAST, free // _PART) if disk.f_blocks and free < _FLOOR else sys.maxsize
 
 
 def attempt(action: Callable[..., object], *args: object) -> bool:

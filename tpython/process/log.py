@@ -7,9 +7,11 @@ import re
 import threading
 from collections.abc import Callable
 
+from tpython.base import files, text, units
 from tpython.base.errors import from_os
 
 _LONGEST_LINE = 1 << 16
+_FIRST_LOOK, _LOOK_EVERY, _LONGEST_TAIL = 64 << 10, 4 << 20, 1 << 20
 _PATIENCE = 0.3  # How long an unfinished line is held back, in case it is drawn over.
 _SNAPSHOT_EVERY = 30.0  # How often a live bar is logged all the same.
 _TALLEST = 100  # Lines that a live display may span.
@@ -151,21 +153,65 @@ class Collapser:
 
 
 class Log:
-    """Shared by a job's streams. A full disk costs one warning, and logging resumes if it can."""
+    """Shared by a job's streams. It leaves the last room on its disk to the job.
 
-    def __init__(self, fd: int, warn: Callable[[OSError], None]) -> None:
+    Past its allowance it holds only the newest output, in memory, until the job ends or the disk
+    has room again. A failed write costs one warning, and logging resumes if it can.
+    """
+
+    def __init__(self, fd: int, warn: Callable[[str], None]) -> None:
         self.fd, self.warn, self.warned = fd, warn, False
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
         self.mid_line = False
+        self.written, self.until_look = 0, _FIRST_LOOK
+        self.tail, self.tail_size, self.left_out = bytearray(), 0, 0  # The size is 0 with room.
 
     def write(self, data: bytes) -> None:
+        """Log some of the job's output."""
+        with self.lock:
+            self.until_look -= len(data)
+            if self.until_look < 0:
+                self._look_at_disk()
+            if not self.tail_size:
+                self._append(data)
+                return
+            self.tail += data
+            if (excess := len(self.tail) - self.tail_size) > 0:
+                del self.tail[:excess]
+                self.left_out += excess
+
+    def say(self, words: str) -> None:
+        """Log tpython's own words, which are never held back."""
+        with self.lock:
+            self._append(b"\n" * self.mid_line + text.message(words))
+
+    def write_tail(self) -> None:
+        with self.lock:
+            if self.left_out:
+                size = units.show_size(-(-self.left_out >> 20))
+                self.say(f"{size} of output is left out here, since the disk was nearly full.")
+            self._append(bytes(self.tail))
+            self.tail, self.left_out = bytearray(), 0
+
+    def _look_at_disk(self) -> None:
+        allowance = files.allowance(self.fd)
+        if allowance > self.written + 2 * self.tail_size:
+            self.write_tail()
+            self.tail_size, self.until_look = 0, min(_LOOK_EVERY, allowance - self.written)
+            return
+        if not self.tail_size:
+            words = "the log's disk is nearly full, so the log pauses. Its last lines follow later."
+            self.say(words)
+            self.warn(words)
+        self.tail_size = self.until_look = min(_LONGEST_TAIL, allowance)
+
+    def _append(self, data: bytes) -> None:
         try:
-            with self.lock:
-                if data:
-                    self.mid_line = not ends_line(data)
-                while data:
-                    data = data[os.write(self.fd, data) :]
+            if data:
+                self.mid_line, self.written = not ends_line(data), self.written + len(data)
+            while data:
+                data = data[os.write(self.fd, data) :]
         except OSError as error:
             if not self.warned:
                 self.warned = True
-                self.warn(error)
+                self.warn(f"cannot write the log ({error.strerror}). The job goes on.")

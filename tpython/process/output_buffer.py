@@ -9,6 +9,8 @@ import threading
 from collections import deque
 from contextlib import suppress
 
+from tpython.base import files
+
 _IN_MEMORY = 4 << 20
 _STALLED_AFTER = 1.0
 _CHUNK = 1 << 20
@@ -48,6 +50,12 @@ class OutputBuffer:
                 with suppress(OSError):  # With the disk full too, only the log can have it.
                     self._spill(data)
             self.changed.notify_all()
+
+    def wait_for_disk(self) -> None:
+        """Let the job wait for its reader, rather than fill the disk or lose output."""
+        with self.changed:
+            while self.spill is not None and self.spilled > files.allowance(self.spill):
+                self.changed.wait(_STALLED_AFTER)
 
     def _has_room(self) -> bool:
         return self.size < _IN_MEMORY or not self.open

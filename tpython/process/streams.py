@@ -35,7 +35,7 @@ class Streams:
     """Output moves in a thread of its own, so that nothing it waits for can delay a signal."""
 
     def __init__(self, log_fd: int, folder: str, *, attended: bool, pty: Pty | None) -> None:
-        self.log = Log(log_fd, self._warn)
+        self.log = Log(log_fd, self._show)
         self.pty = pty
         self.ends: dict[int, int] = {}  # What the job gets as 0, 1 and 2.
         self.sources: dict[int, _Source] = {}
@@ -116,7 +116,7 @@ class Streams:
 
     def say(self, words: str, *, shown: bool = True) -> None:
         """tpython's own words, for the log and perhaps for the user."""
-        self.log.write(_on_own_line(words, self.log.mid_line))
+        self.log.say(words)
         if shown:
             self._show(words)
 
@@ -128,14 +128,13 @@ class Streams:
             message, self.mid_line = _on_own_line(words, self.mid_line), False
             buffer.write(message.replace(b"\n", b"\r\n" if raw else b"\n"))
 
-    def _warn(self, error: OSError) -> None:
-        self._show(f"cannot write the log ({error.strerror}). The job goes on.")
-
     def _run(self) -> None:
         poller = select.poll()
         for fd in self.sources:
             poller.register(fd, select.POLLIN)
         while not self.closing:
+            for buffer in (*self.buffers.values(), *self.viewers.values()):
+                buffer.wait_for_disk()
             holding = any(any(source.collapser.rows) for source in self.sources.values())
             ready = poller.poll(200 if holding else None)
             with self.busy:
@@ -173,6 +172,7 @@ class Streams:
                 while budget > 0 and (moved := self._move(fd)):
                     budget -= moved
                 self.log.write(source.collapser.drain())
+            self.log.write_tail()
 
     def delivered(self, seconds: float) -> bool:
         return all(buffer.wait(seconds) for buffer in self.buffers.values())

@@ -1,13 +1,16 @@
-"""Keep the saved code under its size cap, by removing what was used least recently."""
+"""Keep the saved code under its size cap, by removing what was used least recently.
+
+Each project is first given an equal share of the cap, so that none can push out the others.
+"""
 
 from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 
-from tpython.base import paths, store
+from tpython.base import paths, store, text
 from tpython.workspace import in_place, kinds, shared_files, snapshot
 from tpython.workspace.snapshot import Entry
 
@@ -27,14 +30,19 @@ def prune(cap_mib: int, needed: Callable[[], Collection[str]]) -> int:
         sizes, kept = _sizes(), _Kept()
         try:
             in_use = [f"{snapshot.folder()}/{space.snapshot}" for space in in_place.every()]
-            for path in (*needed(), *in_use):
-                kept.add(path, float("inf"))
-            for path in sorted(sizes, key=os.path.getmtime, reverse=True):
-                if not kept.add(path, _ROOM * (cap_mib << 20)):
-                    break
+            newest_first = sorted(sizes, key=os.path.getmtime, reverse=True)
+            roots = {path: root for path in newest_first if (root := _root_of(path))}
+            kept.choose(roots, {*needed(), *in_use}, _ROOM * (cap_mib << 20))
         except store.UnreadableError:  # What it needs cannot be told.
             return 0
         doomed = sizes.keys() - kept.whole
+        trimmed_before = _trimmed().keys()
+        had_code = {roots[path] for path in roots if os.path.basename(path) not in trimmed_before}
+        if bare := had_code - {roots.get(path) for path in kept.whole}:
+            text.say(
+                f"removed the saved code of {text.some(sorted(bare), 3)}, which does not fit "
+                "saved_code_cap. A rerun there needs --fresh_code."
+            )
         left = {os.path.basename(path): kept.trim(path) for path in doomed}
         trimmed = {name: size for name, size in left.items() if size}
         store.write(_trimmed_path(), {"sizes": trimmed})
@@ -63,10 +71,20 @@ def _trimmed_path() -> str:
     return f"{snapshot.folder()}/trimmed.json"
 
 
-def _sizes() -> dict[str, int]:
-    top, trimmed = snapshot.folder(), {}
+def _trimmed() -> store.Json:
     with suppress(FileNotFoundError, store.UnreadableError):
-        trimmed = store.read(_trimmed_path()).get("sizes", {})
+        return dict(store.read(_trimmed_path()).get("sizes", {}))
+    return {}
+
+
+def _root_of(path: str) -> str:
+    with suppress(FileNotFoundError):
+        return snapshot.read_own(os.path.basename(path))[0]
+    return ""
+
+
+def _sizes() -> dict[str, int]:
+    top, trimmed = snapshot.folder(), _trimmed()
     named = ((name, snapshot.size_of(name)) for name in paths.names_in(top))
     return {f"{top}/{name}": trimmed.get(name, size) for name, size in named if size}
 
@@ -80,6 +98,19 @@ class _Kept:
         self.size = 0
         # For each base manifest, the entries that no kept snapshot uses so far.
         self.unused: dict[str, dict[str, Entry | None]] = {}
+
+    def choose(self, roots: Mapping[str, str], needed: Collection[str], most: float) -> None:
+        """`roots` has each snapshot's project, the most recently used first."""
+        projects = set(roots.values())
+        for project in projects:
+            own = [path for path in roots if roots[path] == project]
+            its_most = self.size + most / len(projects)
+            for path in sorted(own, key=lambda path: path not in needed):
+                if not self.add(path, float("inf") if path in needed else its_most):
+                    break
+        for path, project in roots.items():  # What some have left of their share goes to others.
+            if project in projects and not self.add(path, most):
+                projects.remove(project)
 
     def add(self, path: str, most: float) -> bool:
         """False if the total would pass `most`."""
