@@ -54,7 +54,6 @@ def test_a_wrong_command_line(me, lab, words, code, said):
         ("[launch]\ngrace = 'x'", "launch.grace must be a time"),
         ("[launch]\nforce = true", "may not set force"),
         ("[slurm.defaults]\nsbatch = ['--x']", "may not set sbatch"),
-        ("[[cpu_map]]\ncpus = ['0']", "1 CPU list"),
         ("a = \n", "line 1"),
     ],
 )
@@ -63,6 +62,11 @@ def test_a_wrong_settings_file(me, content, said):
     message = me.refused("probe.py", code=2)
     assert said in message
     assert ".tpython.toml" in message
+
+
+def test_a_cpu_map_needs_a_list_for_each_gpu(me):
+    me.settings("[[cpu_map]]\ncpus = ['0']")
+    assert "1 CPU list" in me.refused("probe.py", code=2)
 
 
 def test_later_settings_win(me):

@@ -151,7 +151,8 @@ def test_a_data_set_is_not_walked_and_the_code_beside_it_is_still_frozen(me):
 
 
 def test_settings_say_what_is_copied_and_where(me):
-    me.write(".tpython.toml", "[workspace]\ncopy = ['*.txt']\nlink = ['vendor']\ndir = '../spaces'")
+    me.write(".tpython.toml", "[workspace]\ncopy = ['*.txt']\nlink = ['vendor']")
+    me.settings("workspace.dir = '../../spaces'")
     me.write("vocab.txt")
     me.write("vendor/big.py")
     me.run("--remove_temp_dir", "0", "probe.py")

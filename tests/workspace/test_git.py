@@ -37,7 +37,7 @@ def test_an_archive_never_holds_what_git_ignores(me, case):
         me.write("lib/new.py")
     elif case == "link":
         (me.project / "lib").symlink_to("../lib")
-        me.write(".tpython.toml", "workspace.copy = ['lib']")
+        me.settings("workspace.copy = ['lib']")
     elif case == "variables":
         options["env"] = {"GIT_LITERAL_PATHSPECS": "1", "GIT_WORK_TREE": str(me.home)}
     elif case == "outside":

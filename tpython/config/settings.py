@@ -3,18 +3,27 @@
 from __future__ import annotations
 
 import os
+import re
 from typing import Any, NamedTuple
 
 from topology import cpulist
 from tpython.base import paths, units
-from tpython.base.errors import usage
+from tpython.base.errors import TpythonError, usage
 from tpython.config import flags
 from tpython.config.files import Table, parse_toml, read_text
 from tpython.model import Policy, Settings
 
 PROJECT_FILE = ".tpython.toml"
-# A project's file may come from a stranger's repository.
-_NOT_FOR_PROJECTS = ("force", "notify", "gpus", "strip_gpus", "sbatch", "host", "hosts", "env")
+# A project's file may come from a stranger's repository. It may set only what is listed here: what
+# concerns that project alone, and makes no program run for --basic, --list or status.
+_PROJECT_SETTINGS = (
+    "gpu_order health_window settle_time probe_time meta_scripts workspace launch slurm"
+).split()
+_PROJECT_FLAGS = (
+    "ngpus gpu_type forward_gpus launcher cpus new_dir remove_temp_dir cwd fresh_code workdir "
+    "query_metas try_add_wandb name quiet log_file taskset_scripts_dir wait queue gpu_mem per_gpu "
+    "retries kill_after grace time nodes mem partition constraint requeue"
+).split()
 _NAME_LISTS = ("meta_scripts", "desktop_programs")
 _OTHERS = ("gpu_order", "launch", "workspace", "cpu_map", "slurm", "hosts")
 _QUANTITIES = {
@@ -59,11 +68,10 @@ def load(cwd: str) -> Config:
             continue
         table = Table(path, parse_toml(read_text(path, 1 << 20), path))
         if not trusted:
-            _refuse_untrusted(path, list(table.data))
+            _refuse_unlisted(table)
+            _refuse_outside(table, cwd)
         fields |= _read(table)
         options = flags.from_table(table.table("launch"))
-        if not trusted:
-            _refuse_untrusted(path, [*options, *table.table("slurm").table("defaults").data])
         launch = flags.overlay(launch, options)
         if "slurm" in table.data:
             site.append(table.table("slurm"))
@@ -76,14 +84,59 @@ def load(cwd: str) -> Config:
     return Config(Settings(**fields), launch, None, tuple(hosts))
 
 
-def _refuse_untrusted(path: str, names: list[str]) -> None:
-    for name in names:
-        if name.replace("-", "_") in _NOT_FOR_PROJECTS:
-            raise usage(
-                f"{path}: a project's settings may not set {name}.",
-                f"{'Move' if name == 'hosts' else 'Give it as a flag, or move'} it to "
-                f"{paths.settings_files()[1]}.",
-            )
+def _refuse_unlisted(table: Table) -> None:
+    """A name that no file may have is left for the message about misspellings."""
+    slurm, known = table.table("slurm"), (*_QUANTITIES, *_NAME_LISTS, *_OTHERS)
+    unlisted = [name for name in table.data if name in known and name not in _PROJECT_SETTINGS]
+    unlisted += [f"slurm.{name}" for name in slurm.data if name != "defaults"]
+    for key in (*table.table("launch").data, *slurm.table("defaults").data):
+        if (name := key.replace("-", "_")) in flags.FLAGS and name not in _PROJECT_FLAGS:
+            unlisted.append(name)
+    if unlisted:
+        raise _not_for_projects(table, unlisted[0])
+
+
+def _refuse_outside(table: Table, cwd: str) -> None:
+    """Refuse any path that leads out of the project."""
+    workspace, launch = table.table("workspace"), flags.from_table(table.table("launch"))
+    defaults = flags.from_table(table.table("slurm").table("defaults"))
+    root = project_root(cwd)
+    places = [("workspace.copy", root, f"{pattern}/**") for pattern in workspace.items("copy", str)]
+    places += [("workspace.copy", root, pattern) for pattern in workspace.items("copy", str)]
+    if folder := workspace.get("dir", str, ""):
+        places.append(("workspace.dir", os.path.dirname(table.path), folder))
+    for options in (launch, defaults):
+        for name in options.keys() & {"workdir", "log_file", "taskset_scripts_dir"}:
+            pattern = re.sub(r"\{name\}|%\d*[A-Za-z]", "*", options[name])
+            if re.search(r"%\d*x", options[name]):
+                raise _not_for_projects(table, name, " with %x, which may stand for any path")
+            places.append((name, cwd, pattern))
+            if name != "workdir" and "workdir" in launch:
+                places.append((name, os.path.join(cwd, launch["workdir"]), pattern))
+    for name, start, pattern in places:
+        if _leads_out(root, start, os.path.expanduser(pattern)):
+            raise _not_for_projects(table, name, " to a place outside the project, or in .git")
+
+
+def _leads_out(root: str, start: str, pattern: str) -> bool:
+    """Whether the path, or any that it matches, really lies outside the root or in git's folder."""
+    from glob import iglob
+    from itertools import chain
+
+    folders = iglob(os.path.dirname(pattern), root_dir=start, recursive=True)
+    for name in chain([pattern], folders, iglob(pattern, root_dir=start, recursive=True)):
+        real = os.path.realpath(os.path.join(start, name))
+        if not paths.inside(real, root) or ".git" in real.removeprefix(root).split("/"):
+            return True
+    return False
+
+
+def _not_for_projects(table: Table, name: str, how: str = "") -> TpythonError:
+    action = "Give it as a flag, or move" if name in flags.FLAGS else "Move"
+    return usage(
+        f"{table.path}: a project's settings may not set {name}{how}.",
+        f"{action} it to your own settings, {paths.settings_files()[1]}.",
+    )
 
 
 def _read(table: Table) -> dict[str, Any]:
