@@ -16,7 +16,8 @@ TOKEN = "hf_" + "aB3" * 11
     "HF_TOKEN_READ=a SLACK_WEBHOOK_URL=a SENTRY_DSN=a PIP_INDEX_URL=https://t0ken@pypi.example/ "
     f"HOOK=https://hooks.slack.com/services/T1/B2/c3 ANY={TOKEN} OPTIONS=--hf_token=a "
     "--hf_token=a --hf-token=a --token=a --api-key=word --wandb_key=word --comet_key=9f3Ab2 "
-    "--password=1 --db.password=a --apiKey=a --client_secret=a --webhook_url=a --github_pat=a".split(),
+    "--password=1 --db.password=a --apiKey=a --client_secret=a "
+    "--webhook_url=a --github_pat=a".split(),
 )
 def test_these_are_secret(setting):
     assert secrets.is_secret(*setting.split("=", 1))
