@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from bed.lab import User, until
 
-from benchmarks.measure import Result, against, medians, timer
+from benchmarks.measure import STRACE, Result, against, calls_in_home, medians, timer
 
 
 def project(user: User, name: str, files: int, size: int = 2000, data: bool = False) -> str:
@@ -36,6 +36,8 @@ def first_line(user: User, where: str):
 
 def start(user: User) -> Iterator[Result]:
     plain, beside = project(user, "plain", 300), project(user, "beside", 300, data=True)
+    user.spawn("/usr/bin/python3", "-m", "venv", "--without-pip", user.lab.root / "bare").finish()
+    user.env["PATH"] = f"{user.lab.root}/bare/bin:{user.env['PATH']}"
     python, basic, launch, with_data = medians(
         21,
         timer(user, "python", "-c", "pass"),
@@ -48,6 +50,10 @@ def start(user: User) -> Iterator[Result]:
     yield Result(work, launch / python, against(launch, python), 10)
     work = "The same beside 100,000 ignored files, over without"
     yield Result(work, with_data / launch, against(with_data, launch), 1.15)
+    trace = user.lab.root / "trace"
+    user.spawn(*STRACE, trace, "tpython", "first.py", cwd=plain).finish()
+    calls = len(calls_in_home(user, trace.read_text()))
+    yield Result("Calls on paths in the home and the project, for that launch", calls, "", 1000)
 
 
 def large(user: User) -> Iterator[Result]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 import statistics
 import subprocess
 import time
@@ -11,6 +13,7 @@ from typing import NamedTuple
 from bed.lab import User, until
 
 Timer = Callable[[], float]
+STRACE = ("strace", "-y", "-ttt", "-f", "-e", "trace=%file", "-o")
 
 
 class Result(NamedTuple):
@@ -24,12 +27,13 @@ class Result(NamedTuple):
     def met(self) -> bool:
         return (self.least or -1e9) <= self.value <= (1e9 if self.most is None else self.most)
 
-    def row(self) -> str:
+    def row(self, release: float | None) -> str:
         target = (
             f"≥ {self.least:g}" if self.least else "" if self.most is None else f"≤ {self.most:g}"
         )
         value = f"{self.value:.2f}{'' if self.met else ' (missed)'}"
-        return f"| {self.work} | {value} | {target} | {self.detail} |"
+        before = "" if release is None else f"{release:.2f}"
+        return f"| {self.work} | {value} | {target} | {before} | {self.detail} |"
 
 
 def medians(rounds: int, *timers: Timer, warm: bool = True) -> list[float]:
@@ -62,6 +66,16 @@ def timer(
         return took
 
     return run
+
+
+def calls_in_home(user: User, trace: str) -> list[float]:
+    """The time of each call on a path in the user's home, from `STRACE`'s output."""
+    calls = re.findall(r'(?m)^\d+ +([\d.]+) \w+\((?:\w+<([^>]*)>, )?"([^"]+)"', trace)
+    return [
+        float(moment)
+        for moment, folder, path in calls
+        if os.path.join(folder or user.project, path).startswith(str(user.home))
+    ]
 
 
 def against(ours: float, theirs: float) -> str:

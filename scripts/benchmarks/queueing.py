@@ -13,11 +13,13 @@ import psutil
 from bed import machines
 from bed.lab import User, until
 
-from benchmarks.measure import Result, against, medians, timer
+from benchmarks.launching import project
+from benchmarks.measure import STRACE, Result, against, calls_in_home, medians, timer
 
 
 def trivial(user: User) -> Iterator[Result]:
     user.write("lines.txt", "true\n" * 200)
+    project(user, ".", 300)
     if not (shutil.which("parallel") and shutil.which("tsp")):
         raise SystemExit("this benchmark needs GNU parallel and task-spooler")
     spool = user.home / "spool"
@@ -63,7 +65,22 @@ def trivial(user: User) -> Iterator[Result]:
         "The same with two GPUs as the slots, over GNU parallel",
         ours / parallel,
         against(ours, parallel),
+        1.5,
     )
+
+
+def waiting(user: User) -> Iterator[Result]:
+    user.lab.install(machines.runnable(2))
+    user.write("s.toml", f"command = 'hold.py go'\n[grid]\nn = {list(range(200))}")
+    user.run("sweep", "s.toml")
+    trace = user.lab.root / "trace"
+    start, waiter = time.time(), user.spawn(*STRACE, trace, "tpython", "wait", "s")
+    time.sleep(25)
+    user.run("kill", "s")
+    waiter.finish(None)
+    calls = sum(5 <= at - start < 25 for at in calls_in_home(user, trace.read_text()))
+    work = "Calls on paths in the home, each second of `wait` on 200 points"
+    yield Result(work, calls / 20, "from its 5th second to its 25th", 20)
 
 
 def packing(user: User) -> Iterator[Result]:
@@ -169,8 +186,11 @@ def huge(user: User) -> Iterator[Result]:
     yield Result(work, many / few, sizes(many, few), 2)
     killed, took = cost(most, "kill", "s")[0], submitted[most][0]
     yield Result(
-        f"`kill` of {most:,} points, over their submission", killed / took, against(killed, took), 2
+        f"`kill` of {most:,} points, over their submission",
+        killed / took,
+        against(killed, took),
+        0.5,
     )
 
 
-ALL = (trivial, packing, scale, huge)
+ALL = (trivial, waiting, packing, scale, huge)

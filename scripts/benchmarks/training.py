@@ -50,7 +50,7 @@ def ranks(user: User) -> Iterator[Result]:
     )
     work = "`tpython_ddp2 --launcher direct` to the first all-reduce, over bare torchrun"
     yield Result(work, direct / bare, against(direct, bare), 0.7)
-    yield Result("The same through torchrun", through / bare, against(through, bare), 1.1)
+    yield Result("The same through torchrun", through / bare, against(through, bare), 1.05)
 
 
 def side_by_side(user: User) -> Iterator[Result]:

@@ -118,6 +118,7 @@ class User:
         self.home = lab.root / f"home-{account or 'own'}"
         self.project, self.state = self.home / "project", self.home / "state"
         self.project.mkdir(parents=True)
+        self.commands = BIN
         self.env = {
             "PATH": f"{BIN}:/usr/local/bin:/usr/bin:/bin",
             "HOME": str(self.home),
@@ -166,7 +167,8 @@ class User:
         return Running(self, argv, **options)
 
     def start(self, *words, ddp=0, **options):
-        return self.spawn(BIN / (f"tpython_ddp{ddp}" if ddp else "tpython"), *words, **options)
+        command = self.commands / (f"tpython_ddp{ddp}" if ddp else "tpython")
+        return self.spawn(command, *words, **options)
 
     def run(self, *words, code=0, **options):
         return self.start(*words, **options).finish(code)
