@@ -2,16 +2,18 @@
 
 import ast
 import graphlib
-import importlib
 import inspect
 import re
 from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, get_args, get_origin, get_type_hints
 
 import pytest
 from bed.lab import REPOSITORY
 
 from tpython.cli.step import STEPS
-from tpython.servers import serve
+from tpython.servers import messages, serve
+from tpython.servers.ssh import wire
 
 LAYERS = [
     "__main__",
@@ -107,13 +109,45 @@ def test_the_command_line_only_parses_and_prints():
     assert {package(module) for module in naming} == {"cli"}
 
 
-def test_each_request_is_typed_and_has_a_function_with_its_fields():
-    for request, path in serve.FUNCTIONS.items():
-        module, _, name = path.rpartition(".")
-        function = getattr(importlib.import_module(f"tpython.{module}"), name)
-        caller = ("caller",) if request in serve.WITH_CALLER else ()
-        assert tuple(inspect.signature(function).parameters) == (*caller, *request._fields)
-    assert not re.search(r"\b(Any|Json|Options)\b", SOURCES["tpython.servers.messages"])
+def untyped_parts(kind):
+    """The parts of a message's type that say nothing of what they hold."""
+    if kind in (Any, object, dict, list, tuple):
+        return [kind]
+    parts = get_type_hints(kind).values() if hasattr(kind, "_fields") else get_args(kind)
+    return [found for part in parts for found in untyped_parts(part)]
+
+
+def test_an_untyped_dict_is_found_at_any_depth():
+    assert untyped_parts(list[tuple[int, dict[str, Any]] | None]) == [Any]
+    assert untyped_parts(wire.Frame) == [Any]
+
+
+@pytest.mark.parametrize("path", serve.FUNCTIONS)
+def test_each_request_and_its_answer_are_typed_throughout(path):
+    function = serve.function_named(path)
+    request, answer = wire.request_type(function), get_type_hints(function)["return"]
+    assert request.__name__ == path
+    parameters = tuple(inspect.signature(function).parameters)
+    assert parameters in (request._fields, (*request._fields, "caller"))
+    assert {"kind", "size"}.isdisjoint(request._fields)  # A frame's header has these.
+    if get_origin(answer) is Iterator:
+        (answer,) = get_args(answer)
+    assert answer is int or hasattr(answer, "_fields")
+    assert untyped_parts(tuple[request, answer]) == []
+
+
+def test_the_other_messages_are_typed_throughout():
+    found = [
+        kind for m in (messages, wire) for kind in vars(m).values() if hasattr(kind, "_fields")
+    ]
+    assert {kind for kind in found if untyped_parts(kind)} == {wire.Frame}
+
+
+def test_all_that_is_asked_of_a_server_is_served():
+    calls = r"(?:\.ask|listed|(?:call = |\.run\()partial)\(\s*(?:\w+\.)?(\w+)[,)]"
+    asking = [source for module, source in SOURCES.items() if package(module) in ("cli", "servers")]
+    asked = {name for source in asking for name in re.findall(calls, source)} - {"function", "call"}
+    assert asked == {path.rpartition(".")[2] for path in serve.FUNCTIONS}
 
 
 def test_no_module_imports_itself_by_way_of_others():

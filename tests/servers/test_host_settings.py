@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tpython.servers import ask, divide_sweep, messages
+from tpython.servers import divide_sweep, messages
 from tpython.servers.ssh import wire
 
 
@@ -75,7 +75,7 @@ def test_messages_survive_any_cutting_of_the_stream(contents, step):
 @given(st.integers(0, 40), st.lists(st.integers(1, 16), min_size=1, max_size=8), st.integers(0, 8))
 def test_the_shares_of_max_parallel_add_up_to_it(spare, weights, busy):
     busy = list(range(len(weights)))[:busy]
-    shares = ask.share_out(len(busy) + spare, dict(enumerate(weights)), busy)
+    shares = divide_sweep.share_out(len(busy) + spare, dict(enumerate(weights)), busy)
     assert sum(shares.values()) == len(busy) + spare
     assert all(shares[server] for server in busy)
 

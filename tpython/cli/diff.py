@@ -11,7 +11,6 @@ from tpython.base.errors import TpythonError, usage
 from tpython.cli import common
 from tpython.command.split import split_verb
 from tpython.control import compare
-from tpython.servers import messages
 from tpython.servers.ask import Servers
 
 FLAGS = common.table_of()
@@ -25,7 +24,7 @@ def run(words: list[str]) -> int:
     with Servers() as servers:
         for at in range(len(bare) or 1):
             server, selection = servers.select_one("diff", bare[at : at + 1])
-            found = server.ask(messages.GetRun(selection), compare.ComparedRun)
+            found = server.ask(compare.run_of, selection)
             if server.line and found.root:
                 from tpython.servers import launch_client
 

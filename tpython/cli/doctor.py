@@ -9,8 +9,9 @@ from tpython.base import text
 from tpython.base.errors import TpythonError
 from tpython.cli import common
 from tpython.config.flags import switch
+from tpython.control import doctor
 from tpython.control.probe import Finding
-from tpython.servers import ask, messages
+from tpython.servers import ask, launch_server
 from tpython.servers.ask import Server, Servers
 from tpython.servers.ssh import places
 from tpython.servers.ssh.bootstrap import ServerError
@@ -23,25 +24,34 @@ FLAGS = common.table_of(
 def run(words: list[str]) -> int:
     """Exits 1 if there is a fault."""
     options = common.only_flags("doctor", words, FLAGS)
-    request = messages.CheckMachine(options.get("probe", False))
+    with_probe = options.get("probe", False)
     if "host" not in options:
-        return int(_print(Server(ask.LOCAL).stream(request, Finding)))
+        return int(_print(doctor.findings(with_probe)))
 
     def check(server: Server) -> list[Finding]:
         found = [Finding("ok", "tpython", server.line.release if server.line else __version__)]
         if server.line:
-            python = messages.CheckPython(places.pythons(server.host), server.name)
-            found.append(server.ask(python, Finding))
-        return [*found, *server.stream(request, Finding)]
+            found.append(_python(server))
+        return [*found, *server.ask(doctor.findings, with_probe)]
 
     hosts = ask.named(options["host"])
-    with Servers(patient=request.with_probe) as servers:
+    with Servers(patient=with_probe) as servers:
         answers = servers.each(ask.one_per_machine(servers.reach(hosts)), check)
     by_name = {server.name: found for server, found in answers.items()}
     by_name |= {name: _faults(error) for name, error in servers.errors.items()}
     width = max(len(host.name) for host in hosts) + 2
     faulty = [_print(by_name.get(host.name, ()), host.name.ljust(width)) for host in hosts]
     return int(any(faulty))
+
+
+def _python(server: Server) -> Finding:
+    try:
+        found = server.ask(launch_server.find_python, places.pythons(server.host), server.name)
+    except ServerError:
+        raise
+    except TpythonError as error:
+        return Finding("FAULT", "Python", str(error).removeprefix(f"{server.name}: "))
+    return Finding("ok", "Python", found.text)
 
 
 def _faults(error: TpythonError) -> list[Finding]:

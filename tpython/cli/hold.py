@@ -5,8 +5,8 @@ from __future__ import annotations
 from tpython.base import text
 from tpython.cli import common
 from tpython.command.split import split_verb
-from tpython.servers import messages
 from tpython.servers.ask import Servers
+from tpython.servers.locate import LocatedJobs
 
 FLAGS = common.table_of()
 
@@ -18,8 +18,8 @@ def run(words: list[str]) -> int:
 def change(verb: str, words: list[str]) -> int:
     held = verb == "hold"
     with Servers() as servers:
-        jobs = servers.locate(verb, split_verb(words, FLAGS)[1])
-        count = servers.change({server: messages.SetHeld(jobs[server], held) for server in jobs})
+        chosen = servers.select(split_verb(words, FLAGS)[1])
+        count = LocatedJobs(servers, verb, chosen).set_held(held)
     if count is not None:
         text.say(f"{'held' if held else 'released'} {text.count(count, 'job')}.")
     return servers.complain()

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from tpython.base import text
 from tpython.cli import common
 from tpython.command.split import split_verb
 from tpython.config.flags import switch
+from tpython.control import listing
 from tpython.control.ids import JobSelection
-from tpython.control.listing import JobRow, JobSummary
-from tpython.servers import ask, messages
+from tpython.control.listing import JobFilter, JobRow
+from tpython.servers import ask
 from tpython.servers.ask import Server, Servers
 
 FLAGS = common.table_of(
@@ -35,27 +36,28 @@ def run(words: list[str]) -> int:
         else:
             chosen = servers.select(bare)
 
-        def listed(kind: type[_T]) -> dict[Server, Iterable[_T]]:
+        def listed(
+            function: Callable[[JobSelection, JobFilter], Iterable[_T]],
+        ) -> dict[Server, Iterable[_T]]:
             def of(server: Server) -> Iterable[_T]:
-                request = messages.ListJobs(chosen[server], every, failed, bool(hosts), as_json)
-                jobs = server.stream(request, kind)
+                jobs = server.ask(function, chosen[server], JobFilter(every, failed, bool(hosts)))
                 return list(jobs) if server.line else jobs  # Ours need not fit in memory.
 
             return servers.each(chosen, of)
 
         if as_json and hosts:
-            fields = {s.name: {"jobs": list(jobs)} for s, jobs in listed(JobSummary).items()}
+            fields = {s.name: {"jobs": list(jobs)} for s, jobs in listed(listing.summaries).items()}
             common.print_json_by_host(hosts, fields, servers.errors, ["jobs"])
             return 0 if fields else servers.complain()
         if as_json:
             jobs = (
                 job._replace(host=server.name) if server.line else job
-                for server, own in listed(JobSummary).items()
+                for server, own in listed(listing.summaries).items()
                 for job in own
             )
             common.print_json_list("jobs", jobs)
             return servers.complain()
-        answers = listed(JobRow)
+        answers = listed(listing.rows)
     rows = (row._replace(id=s.host.label(row.id)) for s, own in answers.items() for row in own)
     if not _print_table(rows, are_named=bool(bare)) and answers:
         text.say("no job has failed lately." if failed else "no jobs yet.")

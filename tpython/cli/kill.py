@@ -6,8 +6,8 @@ from tpython.base import text
 from tpython.cli import common
 from tpython.command.split import split_verb
 from tpython.config import flags
-from tpython.servers import messages
 from tpython.servers.ask import Servers
+from tpython.servers.locate import LocatedJobs
 
 FLAGS = common.table_of(
     flags.FLAGS["grace"], flags.switch("force", "give up on the jobs of a server that is silent")
@@ -17,17 +17,15 @@ FLAGS = common.table_of(
 def run(words: list[str]) -> int:
     options, bare, _ = split_verb(words, FLAGS)
     with Servers() as servers:
-        jobs = servers.locate("kill", bare)
-        count = servers.change({s: messages.Kill(jobs[s], options.get("grace")) for s in jobs})
+        jobs = LocatedJobs(servers, "kill", servers.select(bare))
+        count = jobs.kill(options.get("grace"))
         if count:
             text.say(f"stopped {text.count(count, 'job')}.")
-        if not (servers.stranded or servers.silent):
+        if not (jobs.stranded or servers.silent):
             if count == 0:
                 text.say("that has already ended.")
         elif options.get("force"):
-            from tpython.servers.give_up import give_up
-
-            if lost := give_up(servers, bare):
+            if lost := jobs.give_up(bare):
                 text.say(f"gave up {text.count(lost, 'job')}. A sweep runs such points again.")
         else:
             code = servers.complain()

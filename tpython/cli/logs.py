@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from tpython.base.errors import TpythonError
 from tpython.cli import common
 from tpython.command.split import split_verb
 from tpython.config import flags
 from tpython.config.flags import Flag, switch
-from tpython.servers import messages
+from tpython.control import output
 from tpython.servers.ask import Servers
 
 FLAGS = common.table_of(
@@ -26,7 +28,7 @@ def run(words: list[str]) -> int:
             if len(chosen) > 1:
                 print(f"==> on {server.name} <==", flush=True)
             try:
-                if code := server.run(messages.PrintLogs(selection, *how), of_job=False):
+                if code := server.run(partial(output.print_logs, selection, *how), of_job=False):
                     return code
             except TpythonError as error:
                 servers.errors[server.name] = error

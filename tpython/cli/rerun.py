@@ -8,7 +8,6 @@ from tpython.command.split import split_verb
 from tpython.config import flags
 from tpython.control import rerun, start
 from tpython.jobs import records
-from tpython.servers import messages
 from tpython.servers.ask import Servers
 
 FLAGS = flags.FLAGS
@@ -18,7 +17,7 @@ def run(words: list[str]) -> int:
     typed, bare, extra = split_verb(words, FLAGS)
     with Servers() as servers:
         server, selection = servers.select_one("rerun", bare)
-        earlier = server.ask(messages.GetLaunch("rerun", selection), rerun.EarlierLaunch)
+        earlier = server.ask(rerun.earlier_launch, "rerun", selection)
         if server.line or typed.get("host", "local") != "local" or earlier.servers:
             from tpython.servers import launch_client
 

@@ -12,7 +12,6 @@ from tpython.config import flags
 from tpython.config.flags import Flag, Options, switch
 from tpython.control import ids
 from tpython.jobs.sweep_records import SweepRecord
-from tpython.servers import messages
 from tpython.servers.ask import Server, Servers
 from tpython.sweeps import results
 from tpython.sweeps.results import PointResult
@@ -33,9 +32,7 @@ def run(words: list[str]) -> int:
     wanted = (options.get("metric", ()), options.get("sort", ""))
     with Servers() as servers:
         chosen = servers.select(bare)
-        parts = servers.each(
-            chosen, lambda s: list(s.stream(messages.GetResults(chosen[s], *wanted), PointResult))
-        )
+        parts = servers.each(chosen, lambda s: list(s.ask(results.gather, chosen[s], *wanted)))
     if parts:
         _present(merge(parts, ids.sweep_named(bare[0])), options)
     return servers.complain()

@@ -11,8 +11,8 @@ from tpython.base.text import printable
 from tpython.cli import common
 from tpython.command import shell
 from tpython.command.split import split_verb
-from tpython.control.listing import JobDetails, Shown, SweepSummary
-from tpython.servers import ask, messages
+from tpython.control import listing
+from tpython.control.listing import JobDetails, SweepSummary
 from tpython.servers.ask import Server, Servers
 
 FLAGS = common.table_of(common.JSON)
@@ -25,7 +25,7 @@ def run(words: list[str]) -> int:
         raise usage("show takes one job or one sweep.", "Give one id.")
     with Servers() as servers:
         chosen = servers.select(bare)
-        answers = servers.each(chosen, lambda s: s.ask(messages.Show(chosen[s]), Shown))
+        answers = servers.each(chosen, lambda s: s.ask(listing.show, chosen[s]))
     for server, (_, job, origin) in answers.items():
         if job:
             fields = common.as_json(job[0]) | common.as_json(job[1])
@@ -71,7 +71,7 @@ def _fetch_command(server: Server, job: JobDetails, origin: str) -> str | None:
     """It overwrites no file here. None if the job ran in our own folder."""
     from tpython.servers.ssh import bootstrap
 
-    if not origin and server.identity.store == Server(ask.LOCAL).identity.store:
+    if not origin and server.has_our_store:
         return None
     here, there = origin or ".", job.experiment or job.cwd
     options = ["-as", "--ignore-existing", "--exclude=.git", "--exclude=__pycache__"]

@@ -9,8 +9,8 @@ from tpython.base import text, units
 from tpython.cli import common
 from tpython.config.flags import switch
 from tpython.config.hosts import Host
-from tpython.control.status import MachineStatus
-from tpython.servers import ask, messages
+from tpython.control.status import MachineStatus, look
+from tpython.servers import ask
 from tpython.servers.ask import Server, Servers
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ def run(words: list[str]) -> int:
 def _look(hosts: list[Host]) -> tuple[dict[Server, MachineStatus], Servers]:
     with Servers(patient=False) as servers:
         machines = ask.one_per_machine(servers.reach(hosts or [ask.LOCAL]))
-        return servers.each(machines, lambda s: s.ask(messages.GetStatus(), MachineStatus)), servers
+        return servers.each(machines, lambda s: s.ask(look)), servers
 
 
 def _print_json(hosts: list[Host], found: dict[Server, MachineStatus], servers: Servers) -> None:

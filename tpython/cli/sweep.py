@@ -20,7 +20,7 @@ from tpython.control.submit import render
 from tpython.jobs import submissions, sweep_records
 from tpython.model import Request
 from tpython.process import signals
-from tpython.servers import messages, sweep
+from tpython.servers import sweep
 from tpython.servers.ask import Server, Servers, SweepRun
 from tpython.sweeps import points, resume, submit
 from tpython.sweeps.points import Progress
@@ -124,9 +124,8 @@ def _follow(servers: Servers, started: SweepRun, extra: Sequence[str], *, quiet:
 
     def follow(server: Server) -> Progress:
         root, names = server.place_of(started.root), started.to_follow[server]
-        request = messages.FollowPoints(name, root, variant, names, started.total)
         progress = Progress(0)
-        for progress in server.stream(request, Progress):
+        for progress in server.ask(points.follow, name, root, variant, names, started.total):
             ended[server] = progress.ended
             show(sum(list(ended.values())))
         return progress

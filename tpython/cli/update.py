@@ -9,8 +9,8 @@ from tpython.command.split import split_verb
 from tpython.config import flags
 from tpython.config.flags import Flag
 from tpython.control import update
-from tpython.servers import ask, messages
 from tpython.servers.ask import Servers
+from tpython.servers.locate import LocatedJobs
 
 FLAGS = common.table_of(
     *(flags.FLAGS.get(name, common.MAX_PARALLEL) for name in update.FLAG_NAMES),
@@ -26,12 +26,7 @@ def run(words: list[str]) -> int:
             f"The flags are {update.LISTED}.",
         )
     with Servers() as servers:
-        jobs = servers.locate("update", bare)
-        own = dict.fromkeys(jobs, changes)
-        if "max_parallel" in changes and len(jobs) > 1:
-            shares = ask.share_out(changes["max_parallel"], dict.fromkeys(jobs, 1), list(jobs))
-            own = {server: changes | {"max_parallel": shares[server]} for server in jobs}
-        count = servers.change({s: messages.Update(jobs[s], own[s]) for s in jobs})
+        count = LocatedJobs(servers, "update", servers.select(bare)).update(changes)
     if count is not None and "for" in changes:
         text.say(f"reserved for {units.show_time(changes['for'])} from now.")
     elif count is not None:

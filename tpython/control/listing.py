@@ -24,6 +24,12 @@ from tpython.process.signals import shell_code
 _NEWEST = 20
 
 
+class JobFilter(NamedTuple):
+    every: bool
+    only_failed: bool
+    only_own: bool  # Leave out the jobs of other machines that share this store.
+
+
 class JobRow(NamedTuple):
     """A line of the table, for a job or for a whole sweep."""
 
@@ -97,31 +103,27 @@ class Shown(NamedTuple):
     origin: str = ""
 
 
-def list_jobs(
-    selection: JobSelection, every: bool, only_failed: bool, only_own: bool, as_json: bool
-) -> Iterator[JobSummary | JobRow]:
-    """Without a selection, the unfinished and the newest. `only_own` leaves out other machines'."""
+def rows(selection: JobSelection, wanted: JobFilter) -> Iterator[JobRow]:
+    if any(selection) or wanted.every or wanted.only_failed:
+        return map(_row, _submitted(_ids(selection, wanted), wanted.only_failed))
+    return _grouped_rows(_ids(selection, wanted))
+
+
+def summaries(selection: JobSelection, wanted: JobFilter) -> Iterator[JobSummary]:
+    return map(_summary, _submitted(_ids(selection, wanted), wanted.only_failed))
+
+
+def _ids(selection: JobSelection, wanted: JobFilter) -> list[int]:
+    """Without a selection, the unfinished and the newest."""
     if any(selection):
         ids = selection.ids("jobs")
     else:
         changes.revive()
-        newest = records.recently_finished(50 * _NEWEST if only_failed else _NEWEST)
-        ids = records.all_ids() if every else sorted({*records.all_active(), *newest})
-    if only_own and set(records.hosts()).difference(protocol.reachable_hosts()):
-        ids = actions.own(ids)
-    problems: list[str] = []
-
-    def listed() -> Iterator[JobSummary | JobRow]:
-        if not (any(selection) or every or only_failed or as_json):
-            yield from _grouped_rows(ids, problems)
-        else:
-            for job in _submitted(ids, problems):
-                if not only_failed or job.state in ("failed", "lost"):
-                    yield _summary(job) if as_json else _row(job)
-        for problem in dict.fromkeys(problems):
-            text.say(problem)
-
-    return listed()
+        newest = records.recently_finished(50 * _NEWEST if wanted.only_failed else _NEWEST)
+        ids = records.all_ids() if wanted.every else sorted({*records.all_active(), *newest})
+    if wanted.only_own and set(records.hosts()).difference(protocol.reachable_hosts()):
+        return actions.own(ids)
+    return ids
 
 
 def show(selection: JobSelection) -> Shown:
@@ -143,10 +145,16 @@ def summary_of_sweep(jobs: Iterable[Job]) -> SweepSummary:
     return SweepSummary(dict(counts), causes)
 
 
-def _submitted(ids: Iterable[int], problems: list[str]) -> Iterator[Job]:
+def _submitted(ids: Iterable[int], only_failed: bool = False) -> Iterator[Job]:
     """A record that was never activated belongs to a submission that did not go through."""
-    jobs = actions.current(ids, problems)
-    return (j for j in jobs if j.finished or records.is_active(j) or records.read(j.id).finished)
+    problems: list[str] = []
+    for job in actions.current(ids, problems):
+        if only_failed and job.state not in ("failed", "lost"):
+            continue
+        if job.finished or records.is_active(job) or records.read(job.id).finished:
+            yield job
+    for problem in dict.fromkeys(problems):
+        text.say(problem)
 
 
 def _summary(job: Job) -> JobSummary:
@@ -207,7 +215,7 @@ def _details(job: Job) -> JobDetails:
     )
 
 
-def _grouped_rows(ids: Sequence[int], problems: list[str]) -> Iterator[JobRow]:
+def _grouped_rows(ids: Sequence[int]) -> Iterator[JobRow]:
     """One row for each job, but one for all of a sweep, whose other records are not read."""
     sweeps: dict[int, Submission] = {}
     singles, covered = [], range(0)
@@ -218,7 +226,7 @@ def _grouped_rows(ids: Sequence[int], problems: list[str]) -> Iterator[JobRow]:
                 if (job := records.read(job_id)).point:
                     sweeps[job_id] = submissions.read(job.submission)
                     covered = sweeps[job_id].ids
-    for job in _submitted(singles, problems):
+    for job in _submitted(singles):
         yield _sweep_row(sweeps[job.id], job) if job.id in sweeps else _row(job)
 
 

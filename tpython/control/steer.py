@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tpython.backends import protocol
 from tpython.base import environment, files, text
-from tpython.config.flags import Options
+from tpython.config.flags import FlagValues
 from tpython.control import actions, update
 from tpython.control.ids import JobSelection
 from tpython.jobs import changes, records, recovery, reservations
@@ -66,9 +66,9 @@ def set_held(job_ids: list[int], held: bool) -> Changed:
     return Changed(changed)
 
 
-def change(job_ids: list[int], changes: Options) -> Changed:
-    if "for" in changes:
-        update.extend(job_ids, changes["for"])
+def change(job_ids: list[int], changes: FlagValues) -> Changed:
+    if isinstance(seconds := changes.get("for"), (int, float)):
+        update.extend(job_ids, seconds)
         return Changed(len(job_ids))
     return Changed(update.update(job_ids, changes))
 

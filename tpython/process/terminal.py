@@ -18,7 +18,7 @@ class TerminalSpec(NamedTuple):
     """What it takes to make a pty like the user's terminal, here or on another server."""
 
     stands_for: list[int]
-    modes: list[Any]  # Empty for a new terminal's.
+    modes: list[int | list[int]]  # Empty for a new terminal's.
     size: list[int]
 
 
@@ -46,7 +46,7 @@ def open_like(spec: TerminalSpec) -> Pty | None:
     except OSError:
         return None
     if spec.modes:
-        termios.tcsetattr(slave, termios.TCSANOW, spec.modes)
+        termios.tcsetattr(slave, termios.TCSANOW, list[Any](spec.modes))
     fcntl.ioctl(master, termios.TIOCSWINSZ, bytes(spec.size))
     return Pty(master, slave, tuple(spec.stands_for))
 

@@ -8,17 +8,18 @@ from __future__ import annotations
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple, ParamSpec, TypeVar
 
-from tpython.base import text
+from tpython.base import paths, text
 from tpython.base.errors import TpythonError, usage
 from tpython.config import hosts, settings
 from tpython.config.hosts import Host
 from tpython.control import ids
 from tpython.control.ids import JobSelection
-from tpython.servers import messages, serve
+from tpython.process import tree
 
 if TYPE_CHECKING:
     from tpython.jobs.sweep_records import SweepRecord
@@ -27,9 +28,9 @@ if TYPE_CHECKING:
     from tpython.sweeps.submit import Submitted
 
 _T = TypeVar("_T")
-_Key = TypeVar("_Key")
+_P = ParamSpec("_P")
 LOCAL = Host("local")
-_GIVEN_UP = "points that were given up"  # Its error is no server's.
+GIVEN_UP = "points that were given up"  # Its error is no server's.
 
 
 def known() -> dict[str, Host]:
@@ -46,38 +47,56 @@ def named(word: str) -> list[Host]:
     return hosts.named(word, known())
 
 
+class Identity(NamedTuple):
+    """What a server says of itself after the login. Two names may share a machine, or a store."""
+
+    hostname: str
+    boot: str
+    store: str
+
+
+def own_identity() -> Identity:
+    """The store's id is a link, which NFS too makes whole. Its inode tells a copied home apart."""
+    path = f"{paths.home()}/id"
+    with suppress(OSError):
+        paths.private(paths.home())
+        os.symlink(paths.token(), path)
+    try:
+        store = f"{os.readlink(path)}-{os.lstat(path).st_ino}"
+    except OSError:
+        store = paths.token()  # Nothing can be stored there, so nothing is shared.
+    return Identity(paths.hostname(), tree.boot_id(), store)
+
+
 class Server:
-    """A machine that takes requests. It has no `line` if it is this very process."""
+    """A machine that runs any of serve.FUNCTIONS. It has no `line` if it is this very process."""
 
     def __init__(self, host: Host, line: Connection | None = None) -> None:
         self.host, self.name, self.line = host, host.name, line
-        self._identity: messages.Identity | None = None
+        self._identity: Identity | None = None
 
     @property  # Before Python 3.12, a cached_property would have the threads take turns.
-    def identity(self) -> messages.Identity:
+    def identity(self) -> Identity:
         if not self._identity:
-            self._identity = self.line.expect(messages.Identity) if self.line else serve.identity()
+            self._identity = self.line.expect(Identity) if self.line else own_identity()
         return self._identity
 
-    def ask(self, request: NamedTuple, kind: type[_T]) -> _T:
-        if not self.line:
-            return cast(_T, serve.call(request))
-        self.line.request(request)
-        return self.line.expect(kind)
+    @property
+    def has_our_store(self) -> bool:
+        return self.identity.store == own_identity().store
 
-    def stream(self, request: NamedTuple, kind: type[_T]) -> Iterator[_T]:
-        if not self.line:
-            return cast(Iterator[_T], serve.call(request))
-        self.line.request(request)
-        return self.line.expect_many(kind, messages.End)
+    def ask(self, function: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        """What the function returns there. If that is an iterator, finish it before asking more."""
+        call = partial(function, *args, **kwargs)
+        return self.line.ask(call) if self.line else call()
 
-    def run(self, request: NamedTuple, *, of_job: bool) -> int:
-        """Lend the request our standard streams. Returns its exit code."""
+    def run(self, call: partial[int], *, of_job: bool) -> int:
+        """Lend the call our standard streams. Returns its exit code."""
         if not self.line:
-            return int(serve.call(request))
+            return call()
         from tpython.servers.ssh.session import Session
 
-        self.line.request(request)
+        self.line.request(call)
         return Session(self.line, of_job=of_job).run()
 
     def place_of(self, path: str) -> str:
@@ -111,14 +130,6 @@ def _first_of_each(servers: Iterable[Server], key: Callable[[Server], object]) -
     return list(first.values())
 
 
-class Stranded(NamedTuple):
-    """Jobs of a machine that does not answer, and a server that has their records."""
-
-    server: Server
-    hostname: str
-    job_ids: list[int]
-
-
 class SweepRun(NamedTuple):
     """One run of a sweep: what each machine took, and the points to wait for in each store."""
 
@@ -147,7 +158,6 @@ class Servers(ExitStack):
         super().__init__()
         self.patient, self.terminal, self.forks = patient, terminal, forks
         self.errors: dict[str, TpythonError] = {}
-        self.stranded: list[Stranded] = []
         self._servers: dict[str, Server] = {}
         self._unreachable: dict[str, TpythonError] = {}
 
@@ -233,7 +243,7 @@ class Servers(ExitStack):
     def select_sweep(self, record: SweepRecord) -> dict[Server, JobSelection]:
         if given_up := record.given_up:
             cause = f"the sweep {record.name} has lost {text.count(given_up, 'point')}."
-            self.errors[_GIVEN_UP] = TpythonError(cause, "Run it again.")
+            self.errors[GIVEN_UP] = TpythonError(cause, "Run it again.")
         return {
             server: JobSelection(sweeps=((record.name, server.place_of(record.root)),))
             for server in self.stores_of(record)
@@ -267,66 +277,9 @@ class Servers(ExitStack):
                     return server
         return None
 
-    def locate(self, verb: str, words: Sequence[str]) -> dict[Server, list[int]]:
-        """The jobs by the machine that runs them, less machines whose jobs are all over."""
-        return self.locate_selected(verb, self.select(words))
-
-    def locate_selected(
-        self, verb: str, chosen: Mapping[Server, JobSelection]
-    ) -> dict[Server, list[int]]:
-        from tpython.control.steer import Located
-
-        self.errors.pop(_GIVEN_UP, None)  # Those points need no steering.
-        answers = self.each(chosen, lambda s: s.ask(messages.Locate(verb, chosen[s]), Located))
-        jobs = {server: found.here for server, found in answers.items() if found.is_unfinished}
-        for server, found in answers.items():
-            for hostname, job_ids in found.elsewhere.items():
-                if machine := self.machine(hostname, server.identity.store):
-                    jobs[machine] = list(dict.fromkeys([*jobs.get(machine, ()), *job_ids]))
-                    continue
-                self.stranded.append(Stranded(server, hostname, job_ids))
-                self.errors[hostname] = TpythonError(
-                    f"job {server.host.label(job_ids[0])} is on the host {hostname}, and no "
-                    "server in the settings answers as that.",
-                    "Log in there, or name it under [hosts].",
-                )
-        if jobs or self.stranded:
-            return jobs
-        return {server: found.here for server, found in answers.items()}
-
-    def change(self, requests: Mapping[Server, NamedTuple]) -> int | None:
-        """How many jobs have changed. None if no machine could change any."""
-        from tpython.control import steer
-
-        answers = self.each(requests, lambda server: server.ask(requests[server], steer.Changed))
-        if not answers:
-            return None
-        # On one machine, a job that no longer waits is passed over too.
-        self.errors = {name: e for name, e in self.errors.items() if e.kind != "nothing_waits"}
-        return sum(answer.jobs for answer in answers.values())
-
 
 def is_name_of(server: str, hostname: str) -> bool:
     return server.rpartition("@")[2].partition(".")[0] == hostname.partition(".")[0]
-
-
-def share_out(most: int, weights: Mapping[_Key, int], busy: Sequence[_Key]) -> dict[_Key, int]:
-    """Divide --max_parallel. Each of the `busy` machines has points already, and needs one."""
-    if len(busy) > most:
-        raise usage(
-            f"the sweep has points on {len(busy)} servers, which each run at least one at a time, "
-            f"so --max_parallel {most} cannot hold.",
-            f"Give {len(busy)} or more. Or kill the sweep, and run its file with --max_parallel "
-            f"{most}.",
-        )
-    shares = dict.fromkeys(busy, 1)
-    for _ in range(most - len(busy)):
-        key = min(
-            (key for key in weights if weights[key]),
-            key=lambda key: (shares.get(key, 0) + 0.5) / weights[key],
-        )
-        shares[key] = shares.get(key, 0) + 1
-    return shares
 
 
 def _side_by_side(

@@ -7,9 +7,9 @@ connection can make it run twice.
 
 from __future__ import annotations
 
-import heapq
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from tpython.base import text
@@ -18,17 +18,18 @@ from tpython.config import flags
 from tpython.config.flags import Options
 from tpython.config.hosts import Host
 from tpython.config.settings import project_root
-from tpython.control.steer import Changed
 from tpython.jobs import sweep_records
 from tpython.jobs.sweep_records import SweepRecord
 from tpython.launch import resolve
 from tpython.model import Request
-from tpython.servers import ask, launch_client, messages, send_code
+from tpython.servers import ask, launch_client, messages, send_code, take_share
 from tpython.servers.ask import Server, Servers, SweepRun
 from tpython.servers.launch_client import RemoteLaunch
-from tpython.servers.messages import Room, Share
+from tpython.servers.launch_server import Room
 from tpython.servers.send_code import ProjectCode
 from tpython.servers.ssh.connection import LostError
+from tpython.servers.take_share import Share
+from tpython.sweeps import points
 from tpython.sweeps.points import Points
 from tpython.sweeps.submit import Order, Submitted, is_to_run
 
@@ -43,16 +44,26 @@ class _Place(NamedTuple):
     hostname: str = ""
 
 
-def deal(count: int, weights: Mapping[_Key, int]) -> list[_Key]:
-    """The server of each of `count` points. Every stretch of them is in proportion."""
-    turns = [(0.5 / weight, at, key) for at, (key, weight) in enumerate(weights.items()) if weight]
-    heapq.heapify(turns)
-    dealt = []
+def deal(count: int, weights: Mapping[_Key, int], had: Sequence[_Key] = ()) -> list[_Key]:
+    """The server of each of `count` points, after those it `had`. Any stretch is in proportion."""
+    shares, dealt = Counter(had), []
+    takers = [key for key in weights if weights[key]]
     for _ in range(count):
-        due, at, key = turns[0]
-        heapq.heapreplace(turns, (due + 1 / weights[key], at, key))
-        dealt.append(key)
+        dealt.append(min(takers, key=lambda key: (shares[key] + 0.5) / weights[key]))
+        shares[dealt[-1]] += 1
     return dealt
+
+
+def share_out(most: int, weights: Mapping[_Key, int], busy: Sequence[_Key]) -> dict[_Key, int]:
+    """Divide --max_parallel. Each of the `busy` machines has points already, and needs one."""
+    if len(busy) > most:
+        raise usage(
+            f"the sweep has points on {len(busy)} servers, which each run at least one at a time, "
+            f"so --max_parallel {most} cannot hold.",
+            f"Give {len(busy)} or more. Or kill the sweep, and run its file with --max_parallel "
+            f"{most}.",
+        )
+    return Counter([*busy, *deal(most - len(busy), weights, busy)])
 
 
 def _weights(rooms: Mapping[Server, Room]) -> dict[Server, int]:
@@ -82,8 +93,7 @@ class _Divider:
     def _ask_stores(self, variant: str) -> dict[Server, Points]:
         name, root = self.record.name, self.record.root
         return self.servers.each(
-            self.stores,
-            lambda s: s.ask(messages.GetPoints(name, s.place_of(root), variant), Points),
+            self.stores, lambda s: s.ask(points.read, name, s.place_of(root), variant)
         )
 
     def _places(self, variant: str, held_by: Mapping[Server, Points]) -> dict[str, _Place]:
@@ -148,8 +158,7 @@ class _Divider:
             if moved := [
                 n for n in held if owners.get(n, store).identity.store != store.identity.store
             ]:
-                root = store.place_of(record.root)
-                store.ask(messages.ForgetPoints(record.name, root, variant, moved), Changed)
+                store.ask(points.forget, record.name, store.place_of(record.root), variant, moved)
 
         def submit_share(machine: Server) -> Submitted:
             own = [name for name in names if targets.get(name) is machine]
@@ -225,7 +234,8 @@ def run(servers: Servers, order: Order, host_word: str) -> SweepRun:
     def submit(server: Server, share: Share) -> Submitted:
         host = server.host
         setup = launch.setup(host, with_code=True)._replace(script="")  # Each point names its own.
-        request = messages.SubmitPoints(
+        call = partial(
+            take_share.submit_points,
             share,
             setup,
             path=order.given["file"],
@@ -235,7 +245,7 @@ def run(servers: Servers, order: Order, host_word: str) -> SweepRun:
             file_flags=launch.flags_for(host, order.sweep.launch),
             extra=order.extra,
         )
-        return _ask_with_consent(server, request, launch.code if setup.root else None)
+        return _ask_with_consent(server, call, launch.code_for(host))
 
     with sweep_records.dividing(order.sweep.name, project_root(context.cwd)) as record:
         divider = _Divider(servers, record, order.extra, wanted)
@@ -253,7 +263,7 @@ def run(servers: Servers, order: Order, host_word: str) -> SweepRun:
         weights, limits = _weights(rooms), {}
         if order.max_parallel and rooms:
             busy = list(dict.fromkeys(targets.values()))
-            limits = ask.share_out(order.max_parallel, weights, busy)
+            limits = share_out(order.max_parallel, weights, busy)
             weights = {server: limits.get(server, 0) for server in rooms}
         if (loose := [name for name in todo if name not in targets]) and not any(weights.values()):
             servers.complain()
@@ -267,7 +277,8 @@ def resume(servers: Servers, record: SweepRecord, options: Options, extra: list[
     sent = launch_client.without_server_names(options)
 
     def submit(server: Server, share: Share) -> Submitted:
-        return _ask_with_consent(server, messages.ResumePoints(share, sent, tuple(extra)), None)
+        call = partial(take_share.resume_points, share, sent, tuple(extra))
+        return _ask_with_consent(server, call, None)
 
     with sweep_records.dividing(record.name, record.root) as record:
         divider = _Divider(servers, record, extra, ())
@@ -283,7 +294,7 @@ def resume(servers: Servers, record: SweepRecord, options: Options, extra: list[
                 )
         limits = {}
         if (busy := list(dict.fromkeys(targets.values()))) and "max_parallel" in options:
-            limits = ask.share_out(options["max_parallel"], dict.fromkeys(busy, 1), busy)
+            limits = share_out(options["max_parallel"], dict.fromkeys(busy, 1), busy)
         return divider.hand_out(names, targets, limits, submit)
 
 
@@ -305,12 +316,12 @@ def _code(order: Order, launch: RemoteLaunch) -> ProjectCode | None:
     return code
 
 
-def _ask_with_consent(server: Server, request: NamedTuple, code: ProjectCode | None) -> Submitted:
+def _ask_with_consent(
+    server: Server, call: partial[Submitted], code: ProjectCode | None
+) -> Submitted:
     if not (line := server.line):
-        return server.ask(request, Submitted)
-    line.request(request)
-    if code:
-        send_code.send(line, code)
+        return call(caller=None)
+    send_code.send(line, call, code)
     frame = line.next_answer()
     if frame.holds(messages.ReadyToStart):
         line.send(messages.Go())

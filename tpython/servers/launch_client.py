@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import signal
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
@@ -20,9 +20,10 @@ from tpython.control.rerun import EarlierLaunch
 from tpython.launch import check_program, resolve
 from tpython.model import Context, Request
 from tpython.process import signals, terminal
-from tpython.servers import ask, messages, send_code
+from tpython.servers import ask, launch_server, messages, send_code
 from tpython.servers.ask import Server, Servers
-from tpython.servers.messages import ReadyToStart, Room, Setup
+from tpython.servers.launch_server import Room
+from tpython.servers.messages import ReadyToStart, Setup
 from tpython.servers.send_code import ProjectCode
 from tpython.servers.ssh import bootstrap, places, wire
 from tpython.servers.ssh.connection import Connection, LostError
@@ -67,12 +68,15 @@ class RemoteLaunch:
             activates=bool(request.conda_env or request.shell),
             variables=_variables(request.env),
         )
-        if not (with_code and self.code) or (host.is_local and self.code.is_todays):
+        if not (code := with_code and self.code_for(host)):
             return setup
-        script = self._roundabout_script(self.code)
-        return setup._replace(
-            root=places.there(host, self.code.root), script=script and places.there(host, script)
-        )
+        offer = send_code.offer(code, places.there(host, code.root))
+        script = self._roundabout_script(code)
+        return setup._replace(offer=offer, script=script and places.there(host, script))
+
+    def code_for(self, host: Host) -> ProjectCode | None:
+        """What travels. This machine freezes today's code by itself."""
+        return None if host.is_local and self.code and self.code.is_todays else self.code
 
     def flags_for(self, host: Host, options: Options) -> Options:
         sent = {name: value for name, value in options.items() if name not in _USED_UP}
@@ -144,13 +148,13 @@ def start(launch: RemoteLaunch) -> int:
         return _print(launch, _choices(launch, named)[0][0])
     if len(named) > 1:
         _ = launch.code  # A wrong script is refused before any server is asked.
-    *earlier, last = _choices(launch, named)
+    *earlier, (last, last_may_wait) = _choices(launch, named)
     if not (request.new_dir or request.reserves or request.quiet or request.kind == "prompt"):
         text.say("no code is sent, so the job has the files that are on the server.")
     for host, may_wait in earlier:
         with _for_a_job() as servers:
             try:
-                line, ready = _prepare(servers, launch, host, may_wait=may_wait)
+                line, ready = _prepare_launch(servers, host, launch, may_wait=may_wait)
             except TpythonError as error:
                 if error.code != CANNOT_START:
                     raise
@@ -158,7 +162,7 @@ def start(launch: RemoteLaunch) -> int:
                 continue
             return _go(line, ready)
     with _for_a_job() as servers:
-        return _go(*_prepare(servers, launch, last[0], may_wait=last[1]))
+        return _go(*_prepare_launch(servers, last, launch, may_wait=last_may_wait))
 
 
 def _for_a_job() -> Servers:
@@ -170,31 +174,26 @@ def _line_of(server: Server) -> Connection:
     return server.line
 
 
-@contextmanager
-def _nothing_started() -> Iterator[None]:
-    try:
-        yield
-    except LostError as error:
-        raise TpythonError(f"{error.cause} Nothing was started.", error.fix) from None
-
-
-def _prepare(
-    servers: Servers, launch: RemoteLaunch, host: Host, *, may_wait: bool
+def _prepare_launch(
+    servers: Servers, host: Host, launch: RemoteLaunch, *, may_wait: bool
 ) -> tuple[Connection, ReadyToStart]:
     servers.log_in(host)  # The code is read meanwhile.
     setup = launch.setup(host, with_code=True)
     if not may_wait:
         setup = setup._replace(typed=setup.typed | {"wait": False})
-    with _nothing_started():
+    call = partial(launch_server.launch, setup, None)
+    return _prepare(servers, host, call, launch.code_for(host))
+
+
+def _prepare(
+    servers: Servers, host: Host, call: partial[int], code: ProjectCode | None
+) -> tuple[Connection, ReadyToStart]:
+    try:
         line = _line_of(servers.only(host))
-        _send(line, messages.Launch(setup), launch.code)
+        send_code.send(line, call, code)
         return line, line.expect(ReadyToStart)
-
-
-def _send(line: Connection, request: messages.Launch, code: ProjectCode | None) -> None:
-    line.request(request)
-    if code and request.setup.root:
-        send_code.send(line, code)
+    except LostError as error:
+        raise TpythonError(f"{error.cause} Nothing was started.", error.fix) from None
 
 
 def _go(line: Connection, ready: ReadyToStart) -> int:
@@ -218,7 +217,7 @@ def rooms_of(
     servers: Servers, launch: RemoteLaunch, machines: Sequence[Server]
 ) -> dict[Server, Room]:
     """One without GPUs, such as a laptop, counts only if all are like that."""
-    rooms = servers.each(machines, lambda s: s.ask(messages.GetRoom(launch.setup(s.host)), Room))
+    rooms = servers.each(machines, lambda s: s.ask(launch_server.room, launch.setup(s.host)))
     wants_gpus = launch.request.ngpus != 0 and launch.request.gpu_words != ("none",)
     if wants_gpus and (servers.errors or any(room.gpus for room in rooms.values())):
         return {server: room for server, room in rooms.items() if room.gpus}
@@ -270,7 +269,7 @@ def _choices(launch: RemoteLaunch, named: Sequence[Host]) -> list[tuple[Host, bo
 def _print(launch: RemoteLaunch, host: Host) -> int:
     """--basic and --taskset_debug, which send and create nothing."""
     with Servers() as servers:
-        answer = servers.only(host).ask(messages.Render(launch.setup(host)), messages.Rendered)
+        answer = servers.only(host).ask(launch_server.render, launch.setup(host))
     printed = "\n".join(map(text.printable, answer.text.rstrip("\n").split("\n")))
     if not host.is_local:
         text.say(f"this runs the files that are on {host.name}; a real launch sends today's.")
@@ -303,12 +302,13 @@ def _team(launch: RemoteLaunch, named: list[Host]) -> list[Host]:
 
 def _on_several(launch: RemoteLaunch, team: list[Host]) -> int:
     """Each server reserves its GPUs and says that it is ready. Only then do all start."""
-    names, key, code = [host.name for host in team], os.urandom(16).hex(), launch.code
+    names, key = [host.name for host in team], os.urandom(16).hex()
+    codes = {host.name: launch.code_for(host) for host in team}
 
     def send(server: Server) -> None:
         place = messages.Team(names, names.index(server.name), key)
-        setup = launch.setup(server.host, with_code=True)
-        _send(_line_of(server), messages.Launch(setup, place), code)
+        call = partial(launch_server.launch, launch.setup(server.host, with_code=True), place)
+        send_code.send(_line_of(server), call, codes[server.name])
 
     with _for_a_job() as servers:
         nodes = servers.reach(team)
@@ -348,17 +348,15 @@ def _call_off(server: Server) -> None:
 
 def _directory_here(server: Server, earlier: EarlierLaunch) -> str:
     """Where an earlier job's directory is on this machine."""
-    if server.host.is_local:
-        return earlier.request.workdir
-    shares_home = server.identity.store == Server(ask.LOCAL).identity.store
-    if shares_home and os.path.isdir(earlier.request.workdir):
-        return earlier.request.workdir
+    workdir = earlier.request.workdir
+    if server.host.is_local or (server.has_our_store and os.path.isdir(workdir)):
+        return workdir
     return earlier.origin or os.getcwd()
 
 
 def as_run_here(server: Server, selection: JobSelection, run: ComparedRun) -> ComparedRun:
     """Another server's run, with the folder that its project has on this machine."""
-    earlier = server.ask(messages.GetLaunch("diff", selection), EarlierLaunch)
+    earlier = server.ask(rerun.earlier_launch, "diff", selection)
     send_code.check_names(run.files, server.name)
     return run._replace(root=_root_here(server, earlier, run.root))
 
@@ -368,13 +366,9 @@ def _root_here(server: Server, earlier: EarlierLaunch, root: str) -> str:
     return os.path.normpath(f"{_directory_here(server, earlier)}/{way_up}")
 
 
-def _again_there(host: Host, request: messages.Rerun) -> int:
+def _again_there(host: Host, call: partial[int]) -> int:
     with _for_a_job() as servers:
-        with _nothing_started():
-            line = _line_of(servers.only(host))
-            line.request(request)
-            ready = line.expect(ReadyToStart)
-        return _go(line, ready)
+        return _go(*_prepare(servers, host, call, None))
 
 
 def again(
@@ -388,9 +382,8 @@ def again(
     if not (moves or earlier.servers):
         beside_awaited(typed, [server.host])
         sent, variables = without_server_names(typed), _variables(typed.get("env", ()))
-        return partial(
-            _again_there, server.host, messages.Rerun(earlier.id, sent, extra, variables)
-        )
+        call = partial(launch_server.run_again, earlier.id, sent, extra, variables)
+        return partial(_again_there, server.host, call)
     # Nothing that a server says may pick our variables, or run a program here.
     ours = {"env": (), "notify": ()}
     before = earlier.request._asdict() | ours | {"workdir": _directory_here(server, earlier)}
@@ -399,7 +392,7 @@ def again(
     request, context = resolve.resolve(typed, inherited=before, env={})
     launch = RemoteLaunch(request._replace(host=typed["host"]), context, typed, before)
     if not typed.get("fresh_code"):
-        code = server.ask(messages.GetSavedCode(earlier.id), ProjectCode)
+        code = server.ask(send_code.of_job, earlier.id)
         if code.root:
             send_code.check_names(code.files, server.name)
             launch.code = code._replace(root=_root_here(server, earlier, code.root))

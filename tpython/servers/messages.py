@@ -1,153 +1,21 @@
-"""Every request that one tpython makes of another, or of itself.
-
-serve.py has the function for each. Its parameters are the request's fields, and its answer, which
-a docstring here names, is declared beside it. A change to any of them raises wire.VERSION.
-"""
+"""What two machines say to each other in the course of a launch, in the order that they say it."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from tpython.config.flags import FlagValues
-from tpython.control.ids import JobSelection
 
 
-class Identity(NamedTuple):
-    """What a server says of itself after the login. Two names may share a machine, or a store."""
+class Offer(NamedTuple):
+    """The caller's code, by digest. `inode` is that of the caller's own project folder."""
 
-    hostname: str
-    boot: str
-    store: str
-
-
-class End(NamedTuple):
-    """Follows the last answer of a request that has many."""
-
-
-# About a machine.
-
-
-class GetStatus(NamedTuple):
-    """Answer: status.MachineStatus."""
-
-
-class CheckMachine(NamedTuple):
-    """Answers: probe.Finding."""
-
-    with_probe: bool
-
-
-class CheckPython(NamedTuple):
-    """Answer: probe.Finding."""
-
-    candidates: list[str]
-    server: str
-
-
-# About records, which any machine of the store can read.
-
-
-class ListJobs(NamedTuple):
-    """Answers: listing.JobSummary if `as_json`, or else listing.JobRow."""
-
-    selection: JobSelection
-    every: bool
-    only_failed: bool
-    only_own: bool
-    as_json: bool
-
-
-class Show(NamedTuple):
-    """Answer: listing.Shown."""
-
-    selection: JobSelection
-
-
-class GetResults(NamedTuple):
-    """Answers: results.PointResult."""
-
-    selection: JobSelection
-    metric_names: tuple[str, ...]
-    sort: str
-
-
-class GetRun(NamedTuple):
-    """Answer: compare.ComparedRun."""
-
-    selection: JobSelection
-
-
-class GetLaunch(NamedTuple):
-    """Answer: rerun.EarlierLaunch."""
-
-    verb: str
-    selection: JobSelection
-
-
-class GetSavedCode(NamedTuple):
-    """Answer: send_code.ProjectCode."""
-
-    job_id: int
-
-
-class PrintLogs(NamedTuple):
-    """The logs come on stdout, and then the exit code."""
-
-    selection: JobSelection
-    lines: int | None
-    follow: bool
-    only_failed: bool
-
-
-class Wait(NamedTuple):
-    """Answer: steer.Waited. Without a selection, it waits for all jobs."""
-
-    selection: JobSelection | None
-
-
-class Locate(NamedTuple):
-    """Answer: steer.Located."""
-
-    verb: str
-    selection: JobSelection
-
-
-class GiveUp(NamedTuple):
-    """Answer: steer.Changed."""
-
-    job_ids: list[int]
-
-
-# About processes and queues, which only a job's own machine can reach.
-
-
-class Kill(NamedTuple):
-    """Answer: steer.Changed."""
-
-    job_ids: list[int]
-    grace: float | None
-
-
-class SetHeld(NamedTuple):
-    """Answer: steer.Changed."""
-
-    job_ids: list[int]
-    held: bool
-
-
-class Update(NamedTuple):
-    """Answer: steer.Changed."""
-
-    job_ids: list[int]
-    changes: FlagValues
-
-
-class Attach(NamedTuple):
-    """The job has the caller's terminal, and then comes the exit code."""
-
-    job_id: int
-
-
-# Launches. After Go, a job has the caller's terminal, and then comes the exit code.
+    root: str  # The project's folder on the server.
+    digests: dict[str, str]
+    withheld: tuple[str, ...]
+    commit: str
+    dirty: bool
+    is_todays: bool
+    inode: int
 
 
 class Setup(NamedTuple):
@@ -162,31 +30,8 @@ class Setup(NamedTuple):
     needs_python: bool
     activates: bool  # Its flags choose the environment.
     variables: dict[str, str]
-    root: str = ""  # The project's folder, if code is sent.
+    offer: Offer | None = None
     script: str = ""  # The script's path, if what was typed might not lead to it.
-
-
-class GetRoom(NamedTuple):
-    """Answer: Room."""
-
-    setup: Setup
-
-
-class Room(NamedTuple):
-    refusal: str  # Why the job could not start now.
-    gpus: int
-    free: int
-    waiting: int
-
-
-class Render(NamedTuple):
-    """Answer: Rendered."""
-
-    setup: Setup
-
-
-class Rendered(NamedTuple):
-    text: str
 
 
 class Team(NamedTuple):
@@ -197,34 +42,9 @@ class Team(NamedTuple):
     key: str
 
 
-class Launch(NamedTuple):
-    setup: Setup
-    team: Team | None = None
-
-
-class Rerun(NamedTuple):
-    job_id: int
-    typed: FlagValues
-    extra: list[str]
-    variables: dict[str, str]
-
-
-class Offer(NamedTuple):
-    """The caller's code, by digest. `inode` is that of the caller's project folder."""
-
-    digests: dict[str, str]
-    withheld: tuple[str, ...]
-    commit: str
-    dirty: bool
-    is_todays: bool
-    inode: int
-
-
-class AwaitingOffer(NamedTuple):
-    """The server has accepted the request, and wants an Offer."""
-
-
 class Lacking(NamedTuple):
+    """The server's answer to an Offer."""
+
     names: list[str]
 
 
@@ -249,68 +69,8 @@ class ReadyToStart(NamedTuple):
 
 
 class Go(NamedTuple):
-    pass
+    """From now on the job has the caller's terminal, and then comes its exit code."""
 
 
 class CallOff(NamedTuple):
-    pass
-
-
-# Sweeps. A `variant` stands for a set of extra arguments.
-
-
-class GetPoints(NamedTuple):
-    """Answer: points.Points."""
-
-    name: str
-    root: str
-    variant: str
-
-
-class ForgetPoints(NamedTuple):
-    """Answer: steer.Changed."""
-
-    name: str
-    root: str
-    variant: str
-    names: list[str]
-
-
-class Share(NamedTuple):
-    """One machine's part of a sweep."""
-
-    name: str
-    root: str
-    names: list[str]
-    max_parallel: int
-
-
-class SubmitPoints(NamedTuple):
-    """Answer: submit.Submitted."""
-
-    share: Share
-    setup: Setup
-    path: str
-    content: str
-    file_is_secret: bool  # The file holds a notification URL, which `content` lacks.
-    options: FlagValues
-    file_flags: FlagValues  # Those of the file's [launch], in the server's terms.
-    extra: tuple[str, ...]
-
-
-class ResumePoints(NamedTuple):
-    """Answer: submit.Submitted."""
-
-    share: Share
-    options: FlagValues
-    extra: tuple[str, ...]
-
-
-class FollowPoints(NamedTuple):
-    """Answers: points.Progress. Without `names`, those of the latest run."""
-
-    name: str
-    root: str
-    variant: str
-    names: list[str] | None
-    total: int
+    """In place of Go, if another node has refused."""

@@ -22,12 +22,10 @@ from tpython.workspace import snapshot
 from tpython.workspace.snapshot import Snapshot
 
 
-def receive(caller: Caller, root: str, cwd: str) -> Workspace | None:
+def receive(caller: Caller, offer: messages.Offer, root: str, cwd: str) -> Workspace | None:
     """Returns the code in the form of an earlier run's, or None if the folder is the caller's own
     and shows just that code. Nothing is ever placed in the caller's own folder.
     """
-    caller.send(messages.AwaitingOffer())
-    offer = caller.expect(messages.Offer)
     offered = offer.digests
     keys = {_name_of(key, root, cwd): key for key in offered}
     digests = {name: offered[key] for name, key in keys.items()}

@@ -6,7 +6,8 @@ import hashlib
 import os
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tpython.base import files as disk
 from tpython.base import paths, text
@@ -143,16 +144,20 @@ def digest(content: bytes, *, executable: bool) -> str:
     return f"{hashed}x" if executable else hashed
 
 
-def send(line: Connection, code: ProjectCode) -> None:
-    """Offer a digest of each file. receive_code.py is the other side."""
+def offer(code: ProjectCode, root_there: str) -> messages.Offer:
     digests = {
         name: digest(content, executable=name in code.executable)
         for name, content in code.files.items()
     }
     inode = info.st_ino if (info := disk.look(code.root)) else 0
-    line.expect(messages.AwaitingOffer)
-    line.send(
-        messages.Offer(digests, code.withheld, code.commit, code.dirty, code.is_todays, inode)
+    return messages.Offer(
+        root_there, digests, code.withheld, code.commit, code.dirty, code.is_todays, inode
     )
-    files = {n: code.files[n] for n in line.expect(messages.Lacking).names if n in digests}
-    line.send(messages.Files(sorted(code.executable.intersection(files)), files))
+
+
+def send(line: Connection, call: partial[Any], code: ProjectCode | None) -> None:
+    """Send a request, and if it offers `code`, then the files that the server says it lacks."""
+    line.request(call)
+    if code:
+        files = {n: code.files[n] for n in line.expect(messages.Lacking).names if n in code.files}
+        line.send(messages.Files(sorted(code.executable.intersection(files)), files))

@@ -10,8 +10,9 @@ from tpython.config import flags, settings
 from tpython.config.flags import Options
 from tpython.jobs import records, sweep_records
 from tpython.jobs.sweep_records import SweepRecord
-from tpython.servers import ask, messages
+from tpython.servers import ask
 from tpython.servers.ask import Servers, SweepRun
+from tpython.servers.locate import LocatedJobs
 from tpython.sweeps import points, submit
 from tpython.sweeps import resume as stored
 from tpython.sweeps.submit import Order
@@ -54,16 +55,13 @@ def stop(started: SweepRun) -> None:
     """With logins of its own, since those that follow the sweep are busy."""
     with Servers() as servers:
         record = sweep_records.read(started.name, started.root)
-        jobs = servers.locate_selected("kill", servers.select_sweep(record))
-        servers.change({server: messages.Kill(jobs[server], None) for server in jobs})
+        LocatedJobs(servers, "kill", servers.select_sweep(record)).kill(None)
     servers.complain()
 
 
 def _here(servers: Servers, order: Order) -> SweepRun:
-    here, new = (
-        servers.only(ask.LOCAL),
-        submit.run(order._replace(typed=order.typed | {"host": ""})),
-    )
+    here = servers.only(ask.LOCAL)
+    new = submit.run(order._replace(typed=order.typed | {"host": ""}))
     succeeded = 0 if order.again else new.succeeded
     total = new.jobs + succeeded + new.active
     started = SweepRun(

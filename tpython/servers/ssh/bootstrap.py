@@ -34,7 +34,7 @@ _INSTALL = (
     "python3 -m venv .tpython/env && "
     ".tpython/env/bin/pip install .tpython/src && ln -sf ~/.tpython/env/bin/tpython* .local/bin"
 )
-GET_RSYNC = "sudo apt install rsync, or without root: conda install rsync"
+_GET_RSYNC = "sudo apt install rsync, or without root: conda install rsync"
 # They undo what ~/.ssh/config may ask for a login by hand: a terminal, tmux, a notebook's port.
 _ONLY_A_COMMAND = ("-T", "-oRemoteCommand=none", "-oClearAllForwardings=yes")
 # What ssh says when a busy sshd drops a login (MaxStartups), but also after a jump host's refusal.
@@ -74,14 +74,14 @@ def line_for(server: str, script: str) -> str:
     return shell.join(["ssh", server, *_ONLY_A_COMMAND, f"bash --norc -c {_quote(script)}"])
 
 
-def rsync_options(rsync_there: str = "rsync") -> list[str]:
+def rsync_options() -> list[str]:
     """With these, rsync gets through wherever tpython does, also if an rc file prints."""
     mark = MARK.decode()
     after_mark = f"sed -nu /{mark}/q; cat"
     return [
         "--blocking-io",  # cat needs it.
         f"--rsh=sh -c 'ssh \"$@\" | ({after_mark})' ssh {' '.join(_ONLY_A_COMMAND)}",
-        f"--rsync-path=echo {mark}; {shell.quote(rsync_there)}",
+        f"--rsync-path=echo {mark}; rsync",
     ]
 
 
@@ -106,7 +106,7 @@ def install_hint(host: Host) -> str:
 def without_tpython(host: Host, report: str) -> ServerError:
     """The error for _START_TPYTHON's report: an exit code, Python, rsync, and tpython's version."""
     code, python, rsync, said = [*report[:1000].split("|", 3), "", "", ""][:4]
-    lacking = {} if rsync else {"rsync": f"not found.\nRun there: {GET_RSYNC}"}
+    lacking = {} if rsync else {"rsync": f"not found.\nRun there: {_GET_RSYNC}"}
     version = re.fullmatch(r"Python 3\.(\d{1,3})\b.*", python)
     if not version or int(version[1]) < 10:
         lacking["Python"] = (

@@ -8,7 +8,8 @@ import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import NamedTuple, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar, cast, get_args, get_origin, get_type_hints
 
 from tpython import __version__
 from tpython.base import text, units
@@ -36,12 +37,8 @@ class Connection:
     """
 
     def __init__(self, host: Host, terminal: TerminalSpec | None, *, patient: bool) -> None:
-        self.host, self.terminal, self.patient, self.patience = (
-            host,
-            terminal,
-            patient,
-            host.timeout,
-        )
+        self.host, self.terminal = host, terminal
+        self.patient, self.patience = patient, host.timeout
         self.reader, self.greeted, self.marked = wire.Reader(MOST_BYTES), False, host.is_local
         self.logins, self.shown, self.deadline, self.release = 0, 0, 0.0, ""
         self.complaints = os.memfd_create("ssh")  # A ControlPersist master would hold a pipe open.
@@ -86,12 +83,20 @@ class Connection:
             self.process.kill()
             self.process.wait()
 
-    def request(self, message: NamedTuple) -> None:
-        """Send a request. The time for its answer starts now."""
+    def ask(self, call: partial[_T]) -> _T:
+        """Have the server make the call, and check its answer against the function's type."""
+        self.request(call)
+        kind = get_type_hints(call.func)["return"]
+        if get_origin(kind) is Iterator:
+            return cast(_T, self._until_end(*get_args(kind)))
+        return cast(_T, self.expect(kind))
+
+    def request(self, call: partial[Any]) -> None:
+        """Have the server make the call. The time for its answer starts now."""
         self.deadline = 0.0
         if self.patient:
             self.patience = _PATIENCE * self.host.timeout
-        self.send(message)
+        self.send(wire.request_type(call.func)(*call.args, **call.keywords))
 
     def send(self, message: NamedTuple) -> None:
         self._write(wire.encode(message))
@@ -127,8 +132,8 @@ class Connection:
     def expect(self, kind: type[_T]) -> _T:
         return self.decode(self.next_answer(), kind)
 
-    def expect_many(self, kind: type[_T], end: type) -> Iterator[_T]:
-        while not (frame := self.next_answer()).holds(end):
+    def _until_end(self, kind: type[_T]) -> Iterator[_T]:
+        while not (frame := self.next_answer()).holds(wire.End):
             yield self.decode(frame, kind)
 
     def decode(self, frame: Frame, kind: type[_T]) -> _T:

@@ -17,7 +17,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from tpython import __version__
 from tpython.base.errors import TpythonError
@@ -38,15 +38,14 @@ class Caller:
     def send(self, message: NamedTuple) -> None:
         wire.write_all(self.outgoing, wire.encode(message))
 
-    def receive(self, *kinds: type) -> Any:
-        """The next message. None if it is of none of these kinds, or if the caller has gone."""
-        frame = self.reader.read(self.incoming)
-        return next((frame.read_as(kind) for kind in kinds if frame and frame.holds(kind)), None)
+    def receive(self) -> wire.Frame | None:
+        """The next message. None if the caller has gone."""
+        return self.reader.read(self.incoming)
 
     def expect(self, kind: type[_T]) -> _T:
-        if not isinstance(message := self.receive(kind), kind):
+        if not ((frame := self.receive()) and frame.holds(kind)):
             raise TpythonError("the caller has called it off.")
-        return message
+        return frame.read_as(kind)
 
 
 def serve(handle: Callable[[Caller], int]) -> int:

@@ -1,7 +1,7 @@
 """How a message travels: a line of JSON, and then as many bytes as its `size` says.
 
 A message is a NamedTuple, whose name is the line's `kind`. Its field `data` or `files`, if it has
-one, is those bytes. The messages here belong to the login itself; a verb's are in messages.py.
+one, is those bytes. The messages here belong to the login itself.
 """
 
 import json
@@ -9,7 +9,9 @@ import os
 import select
 import signal
 import zlib
-from typing import Annotated, Any, NamedTuple, TypeVar
+from collections import namedtuple
+from functools import cache
+from typing import Annotated, Any, NamedTuple, TypeVar, get_type_hints
 
 from tpython.base import typed_json
 from tpython.base.errors import ErrorKind
@@ -79,6 +81,10 @@ class Suspended(NamedTuple):
     """Ctrl-Z has stopped the command."""
 
 
+class End(NamedTuple):
+    """Follows the last answer of a request that has many."""
+
+
 class Refusal(NamedTuple):
     """A TpythonError on the server."""
 
@@ -92,6 +98,20 @@ class Exit(NamedTuple):
     """The server's last message. The code is negative for a signal."""
 
     code: Annotated[int, _exit_code]
+
+
+@cache
+def request_type(function: Any) -> Any:
+    """The message that asks for a function. It has its name, and a field for each parameter.
+
+    A last parameter named `caller` does not travel. It is the server's line to the caller.
+    """
+    hints = get_type_hints(function, include_extras=True)
+    fields = {name: hint for name, hint in hints.items() if name not in ("caller", "return")}
+    request = namedtuple("request", fields, defaults=function.__defaults__)  # type: ignore[misc]
+    request.__name__ = f"{function.__module__.removeprefix('tpython.')}.{function.__name__}"
+    request.__annotations__ = fields
+    return request
 
 
 class Frame(NamedTuple):
