@@ -49,6 +49,8 @@ class Request(NamedTuple):
     remove_temp_dir: bool = True
     cwd: str = "project"
     fresh_code: bool = False
+    code: str = ""  # The job whose saved code it runs.
+    python: str = ""
     workdir: str = ""
     conda_env: str = ""
     shell: str = ""
@@ -94,7 +96,7 @@ class Request(NamedTuple):
     sbatch: tuple[str, ...] = ()
 
     host: str = ""  # A stored job has it only if it runs on several servers.
-    env: tuple[str, ...] = ()
+    env: tuple[str, ...] = ()  # A stored job has only the names.
 
     @property
     def server_count(self) -> int:
@@ -213,9 +215,8 @@ class Context(NamedTuple):
     open_files: int = 0
     notify: tuple[str, ...] = ()
     policy: Policy | None = None  # Never stored.
-    # For a job that another machine sent: the directory there, and the Python that it asked for.
-    origin: str = ""
-    python: str = ""
+    origin: str = ""  # For a job that another machine sent, the directory there.
+    python: str = ""  # The interpreter that --python or that machine asked for.
 
 
 class Workspace(NamedTuple):
@@ -291,6 +292,7 @@ class JobSpec(NamedTuple):
     after_any: tuple[int, ...] = ()  # Those of `after` that need not succeed.
     values: tuple[tuple[str, str], ...] = ()  # A point's keys, with their values.
     links: tuple[NodeLink, ...] = ()
+    of_point: Mapping[str, Any] = {}  # More fields for a point's record.
 
 
 class Preload(NamedTuple):

@@ -12,6 +12,7 @@ from tpython.config.files import Table
 from tpython.model import PRIORITIES, Request
 
 GPU_CHOICES = ("gpus", "strip_gpus", "ngpus")
+_PYTHONS = ("python", "conda_env")
 Options = dict[str, Any]
 # What parsed flags may hold when they come from a file or from another server.
 FlagValues = dict[
@@ -95,8 +96,9 @@ def limit(word: str) -> float:
 
 
 def _variable(word: str) -> str:
-    if not (word.isascii() and word.isidentifier()):
-        raise ValueError("a variable's name, without its value")
+    name = word.partition("=")[0]
+    if not (name.isascii() and name.isidentifier()) or "\0" in word:
+        raise ValueError("NAME or NAME=VALUE")
     return word
 
 
@@ -137,6 +139,9 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
     "Code and environment": (
         _choice("cwd", ("project", "copy"), "run in the project (the default) or in a copy of it"),
         switch("fresh_code", "use today's code although saved code exists"),
+        Flag("code", "ID", line, "run on that job's saved code"),
+        Flag("python", "PATH", _path, "this interpreter, or that of this environment"),
+        Flag("env", "NAME[=VALUE]", _variable, "set or pass on this variable", "repeated"),
         Flag("workdir", "DIR", _path, "as if started from DIR"),
         Flag("conda_env", "NAME", line, "as if that environment were active"),
     ),
@@ -163,7 +168,6 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
     ),
     "Other servers": (
         Flag("host", "NAME|any", line, "on that server, or on one of several that has room"),
-        Flag("env", "NAME", _variable, "pass this variable on to it", "repeated"),
     ),
     "SLURM": (
         switch("slurm", "submit to SLURM, and print the job's id"),
@@ -235,10 +239,10 @@ def from_table(table: Table) -> Options:
 
 
 def overlay(*layers: Options) -> Options:
-    """Later layers win. One way of choosing GPUs, or of waiting, replaces the others."""
+    """Later layers win. One way to choose GPUs, a Python or how to wait replaces the others."""
     merged: Options = {}
     for layer in layers:
-        for rivals in (GPU_CHOICES, ("queue", "wait"), ("basic", "taskset_debug")):
+        for rivals in (GPU_CHOICES, ("queue", "wait"), ("basic", "taskset_debug"), _PYTHONS):
             if any(name in layer for name in rivals):
                 merged = {name: value for name, value in merged.items() if name not in rivals}
         merged |= layer

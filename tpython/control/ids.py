@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from tpython.base import paths, store
@@ -21,15 +22,17 @@ class JobSelection(NamedTuple):
     words: tuple[str, ...] = ()
     sweeps: tuple[tuple[str, str], ...] = ()
 
-    def ids(self, verb: str) -> list[int]:
+    def ids(self, verb: str, *, to_judge: bool = False) -> list[int]:
         from tpython.jobs import changes
 
         if not (self.words or self.sweeps):
             fix = "Give its id, `last`, or a sweep's name. `tpython jobs` lists them."
             raise usage(f"{verb} needs a job.", fix)
         changes.revive()
-        points = (job_id for record in self._records() for job_id in points_of(record))
-        return list(dict.fromkeys([*resolve(self.words), *points]))
+        points = (
+            n for record in self.sweep_records() for n in points_of(record, to_judge=to_judge)
+        )
+        return list(dict.fromkeys([*resolve(self.words, to_judge=to_judge), *points]))
 
     def one_job(self, verb: str) -> records.Job:
         from tpython.control import actions
@@ -42,9 +45,9 @@ class JobSelection(NamedTuple):
 
     def first_sweep(self) -> SweepRecord | None:
         """The sweep that it starts with, if it does."""
-        return sweep_named(self.words[0]) if self.words else next(iter(self._records()), None)
+        return sweep_named(self.words[0]) if self.words else next(iter(self.sweep_records()), None)
 
-    def _records(self) -> list[SweepRecord]:
+    def sweep_records(self) -> list[SweepRecord]:
         if not self.sweeps:
             return []
         from tpython.jobs import sweep_records
@@ -55,8 +58,8 @@ class JobSelection(NamedTuple):
         ]
 
 
-def resolve(words: Iterable[str]) -> list[int]:
-    """Each word is an id, `last`, the name of a sweep, or a range of ids."""
+def resolve(words: Iterable[str], *, to_judge: bool = False) -> list[int]:
+    """Each word is an id, `last`, the name of a sweep, a range of ids, or a job's name."""
     found: list[int] = []
     for word in words:
         if word == "last":
@@ -64,9 +67,9 @@ def resolve(words: Iterable[str]) -> list[int]:
         elif is_id(word):
             found.append(int(word))
         elif record := sweep_named(word):
-            found += points_of(record)
+            found += points_of(record, to_judge=to_judge)
         else:
-            found += _range(word)
+            found += _range(word) or [_newest_named(word)]
     return list(dict.fromkeys(found))
 
 
@@ -105,32 +108,40 @@ def sweep_named(word: str) -> SweepRecord | None:
     return sweep_records.find(word)
 
 
-def points_of(record: SweepRecord) -> list[int]:
+def points_of(record: SweepRecord, *, to_judge: bool = False) -> list[int]:
     """The latest job of every point that the sweep has had.
 
     Runs with other extra arguments than the latest count only while they are unfinished.
+    `to_judge` whether the sweep has succeeded, only the points that its file has now count.
     """
     active, current, ids = set(records.all_active()), set(record.current), set[int]()
     for kind, jobs in record.points.items():
         is_latest = not current.isdisjoint(jobs.values()) if current else not kind
         ids.update(jobs.values() if is_latest else active.intersection(jobs.values()))
+    if to_judge:
+        ids.difference_update(record.dropped)
     return sorted(job_id for job_id in ids if os.path.isdir(paths.job(job_id)))
 
 
 def _range(word: str) -> list[int]:
-    from tpython.control import actions
-    from tpython.jobs import sweep_records
-
+    """Empty if the word is no range."""
     if ends := re.fullmatch(r"(\d{1,12})-(\d{1,12})", word, re.ASCII):
         wanted = range(int(ends[1]), min(int(ends[2]), records.last_id()) + 1)
         if ids := [job_id for job_id in wanted if os.path.isdir(paths.job(job_id))]:
             return ids
         raise usage(f"there is no job in the range {word}.", "`tpython jobs --all` lists them.")
+    return []
+
+
+def _newest_named(word: str) -> int:
+    from tpython.jobs import sweep_records
+
+    for job_id in reversed(records.all_ids()):
+        with suppress(FileNotFoundError, store.UnreadableError):
+            if records.read(job_id).request.name == word:
+                return job_id
     if ":" in word:
         cause = f"{word} is no job or sweep of this machine."
         raise usage(cause, f"To use a job of another server, add --host {word.partition(':')[0]}.")
     guess = did_you_mean(word, (other.name for other in sweep_records.every()))
-    recent = actions.readable([*records.all_active()[:200], *records.recently_finished(20)])
-    if named := [job.id for job in recent if job.name == word]:
-        raise usage("a job goes by its number, not its name.", f"{word} is job {max(named)}.")
     raise usage(f"there is no job or sweep {word}.", f"{guess}`tpython jobs --all` lists them.")

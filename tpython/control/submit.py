@@ -35,9 +35,24 @@ def spec_of(request: Request, context: Context, saved: Workspace | None = None) 
     resolve.refuse_on_slurm(request, os.environ)
     if request.reservation:
         request = request._replace(reservation=str(_reservation(request.reservation)))
+    if request.code:
+        saved = code_of(request.code, context.cwd)
     after = [job.id for job in _jobs(request.after)]
     after_any = tuple(job.id for job in _jobs(request.after_any) if job.id not in after)
     return JobSpec(request, Program(), context, (*after, *after_any), saved, after_any=after_any)
+
+
+def code_of(word: str, cwd: str) -> Workspace:
+    """The saved code that --code names."""
+    from tpython.control.ids import JobSelection
+    from tpython.jobs import saved_code, submissions
+
+    job = JobSelection((word,)).one_job("--code")
+    own, what = submissions.of(job), f"job {text.job_label(job.id)}"
+    saved = saved_code.to_restore(own, what, "Leave out --code to run today's.")
+    if not (paths.inside(cwd, saved.root) or cwd == own.context.cwd):
+        raise usage(f"the code of {what} is that of {saved.root}.", "Run this from there.")
+    return saved
 
 
 def _jobs(words: Sequence[str]) -> Iterable[Job]:
@@ -53,7 +68,7 @@ def _jobs(words: Sequence[str]) -> Iterable[Job]:
                 "for jobs of its own server.",
                 f"Use: tpython wait {word} && tpython ...",
             )
-    return actions.current(ids.resolve(words))
+    return actions.current(ids.resolve(words, to_judge=True))
 
 
 def _reservation(word: str) -> int:

@@ -49,6 +49,10 @@ class Job(NamedTuple):
     context: int = 0
     workspace: int = 0
     values: tuple[tuple[str, str], ...] = ()
+    collection: str = ""
+    extra_args: tuple[str, ...] = ()  # What followed `--` when its sweep was run.
+    inputs: tuple[tuple[str, str], ...] = ()  # What a point's success depends on.
+    replaces: bool = False  # Its point had succeeded with other inputs.
     cause: str = ""
     usage: tuple[Any, ...] = ()  # The fields of a Usage.
     # Its part of a log that other runs may append to. An end of 0 is the file's.

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import os
+import re
 from contextlib import suppress
 
-from tpython.base import store
+from tpython.base import files, store
 from tpython.base.errors import TpythonError
 from tpython.jobs import records, submissions
+from tpython.jobs.records import Job
 from tpython.jobs.submissions import Submission
 from tpython.model import Workspace
 from tpython.workspace import kinds, snapshot
 
 _SHORT_DIFF = 32 << 10
+_POINT_NAME = r"_[0-9a-f]{10}\b"  # Its end.
 
 
 def path_of(submission: Submission) -> str:
@@ -64,6 +67,59 @@ def changed_since(submission: Submission) -> list[str]:
         with suppress(FileNotFoundError):
             changed += differences(read(own), own.workspace.root if own.workspace else "")
     return [name for name in dict.fromkeys(changed) if kinds.suffix(name) in endings]
+
+
+def identity(job: Job) -> str:
+    """A short text that is equal for equal code. Empty if the job's code was not frozen."""
+    with suppress(store.UnreadableError):
+        own = files.read_if_there(f"{job.folder}/code-id").decode()
+        return own or identity_of(submissions.of(job))
+    return ""
+
+
+def identity_of(submission: Submission) -> str:
+    """It is worked out once, and then outlives the code."""
+    if not (submission.workspace and (name := submission.workspace.snapshot)):
+        return ""
+    if not (found := files.read_if_there(path := f"{submission.folder}/code-id-{name}").decode()):
+        found = _digest(name)
+        files.attempt(store.write_bytes, path, found.encode())
+    return found
+
+
+def note_own(job: Job, workspace: Workspace) -> None:
+    """For a job that runs other code than its submission's."""
+    store.write_bytes(f"{job.folder}/code-id", _digest(workspace.snapshot).encode())
+
+
+def _digest(snapshot_name: str) -> str:
+    import hashlib
+
+    try:
+        parts = [
+            # A file outside the project may lie elsewhere on another server.
+            os.fsencode(os.path.basename(name) if name[0] == "/" else name)
+            + hashlib.sha256(content).digest()
+            for name, copy in snapshot.read(snapshot_name).copies().items()
+            if _is_code(name)
+            and not (_is_sweep_file(content := files.read(copy)) and name.endswith(".toml"))
+        ]
+    except FileNotFoundError:  # It was pruned, so it is only known to equal itself.
+        parts = [snapshot_name.encode()]
+    return hashlib.sha256(b"".join(sorted(parts))).hexdigest()[:7]
+
+
+def _is_code(name: str) -> bool:
+    """Source and the project's configs count. What a point has written does not."""
+    ending = kinds.suffix(name)
+    if kinds.stays_on_its_machine(name) or re.search(_POINT_NAME, name):
+        return False
+    is_config = ending in kinds.CONFIG and (ending != "json" or "conf" in name or "cfg" in name)
+    return ending in kinds.CODE or (is_config and name[0] != "/")
+
+
+def _is_sweep_file(content: bytes) -> bool:
+    return bool(re.search(rb"(?m)^\W*command\s*=", content))
 
 
 def edits_path(submission: Submission) -> str:

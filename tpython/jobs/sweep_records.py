@@ -29,6 +29,7 @@ class SweepRecord(NamedTuple):
     servers: dict[str, dict[str, str | None]] = {}  # noqa: RUF012  # `editing` makes copies.
     # Each of those servers' store, as it was last seen.
     stores: dict[str, str] = {}  # noqa: RUF012
+    dropped: tuple[int, ...] = ()
 
     @property
     def other_servers(self) -> list[str]:

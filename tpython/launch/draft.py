@@ -39,8 +39,8 @@ class _CodeToFreeze:
         """Returns the number of the job's workspace."""
         request = spec.request
         how = (request.new_dir, request.cwd, request.remove_temp_dir, request.fresh_code)
-        how_and_env = (*how, request.shell, request.conda_env)
-        launch = (how_and_env, spec.context.cwd, spec.program.script)
+        how_and_env = (*how, request.shell, request.conda_env, request.python)
+        launch = (how_and_env, spec.saved, spec.context.cwd, spec.program.script)
         if launch not in self._by_launch:  # Finding the project takes system calls.
             source = code.source_of(spec) if request.new_dir else None
             project = source and (how_and_env, source.root, source.saved, spec.context.settings)
@@ -85,6 +85,7 @@ class Draft:
             point=spec.point,
             values=spec.values,
             log=job.default_log,
+            **spec.of_point,
         )
 
     def fill(self, others: Iterable[JobSpec]) -> None:
@@ -131,6 +132,8 @@ class Draft:
             several = tuple(made) if len(made) > 1 else ()
             self.submission = self.submission._replace(workspace=made[0], workspaces=several)
         if any(made):
+            for own in self.submission.with_each_workspace() if self.submission.sweep else ():
+                saved_code.identity_of(own)  # Before the code can be pruned.
             saved_code.prune(self.spec.context.settings.saved_code_cap, self.submission)
 
     def submission_of(self, job: Job) -> Submission:
@@ -183,7 +186,9 @@ class Draft:
 
 def _context_key(spec: JobSpec) -> Hashable:
     """All that can make the contexts of one submission differ."""
-    return spec.context.cwd, spec.request.shell, spec.request.conda_env, spec.context.notify
+    request, context = spec.request, spec.context
+    chosen = tuple((name, context.env.get(name)) for name in request.env)
+    return context.cwd, request.shell, request.conda_env, request.python, chosen, context.notify
 
 
 @contextmanager

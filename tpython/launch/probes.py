@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from topology import driver
 from tpython.base import environment, paths
-from tpython.jobs import leftovers
+from tpython.jobs import leftovers, saved_code
 from tpython.jobs.records import Job
 from tpython.jobs.submissions import Submission
 from tpython.launch import code
@@ -44,7 +44,7 @@ def _serving_saved_code(spec: JobSpec) -> Iterator[Env]:
 
 
 def is_complete(job: Job, submission: Submission, gpus: Sequence[int]) -> bool:
-    if not submission.completed_flag:
+    if job.replaces or not submission.completed_flag:
         return False
     from tpython.command import metadata
 
@@ -70,6 +70,7 @@ def prepare_point(
             and (source := code.source_of(spec)).saved
         ):
             workspace = code.freeze_for(spec, source, f"{submission.token}-{job.id}")
+            saved_code.note_own(job, workspace)
     return job._replace(log=job.default_log), workspace, code.notes_on(workspace, job.program)
 
 

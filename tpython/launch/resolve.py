@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 import resource
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from tpython.base import environment, text
-from tpython.base.errors import TpythonError, usage
+from tpython.base.errors import NOT_FOUND, TpythonError, usage
 from tpython.command.interactive import is_interactive
 from tpython.config import flags, settings
 from tpython.config.flags import Options
@@ -20,7 +20,7 @@ _ONLY_FOR_SLURM = (
     "nodes partition account qos constraint nodelist exclude comment mem requeue sbatch"
 ).split()
 _NOT_FOR_SLURM = ("gpu_mem", "per_gpu", "retries", "kill_after", "reservation")
-# What a server lays beside the flags of a job that was sent to it. They go to the Context.
+# What a server lays over the flags of a job that was sent to it. The Context has them.
 OF_SENDER = ("origin", "python")
 
 
@@ -49,10 +49,8 @@ def resolve(
     """
     given, beneath = (beneath or {}) | typed, (inherited or {}) | (beneath or {})
     workdir = typed.get("workdir") or beneath.get("workdir")
-    cwd = _working_directory(workdir or ".", here)
-    config = settings.load(cwd)
-    if not workdir and (workdir := config.launch.get("workdir")):
-        cwd = _working_directory(workdir, here)
+    cwd, config = directory_and_settings(workdir or "", here)
+    workdir = workdir or config.launch.get("workdir")
     options = flags.overlay(config.launch, beneath, typed)
     if options.get("slurm") and config.policy:
         # The partition is chosen later, since the site's rules come before its default.
@@ -63,15 +61,24 @@ def resolve(
         options.pop("cpus", None)  # A default is meant for SLURM.
     if options.get("host") == "local":
         options["host"] = ""
-    of_sender = {name: options.pop(name) for name in OF_SENDER if name in options}
+    origin = options.pop("origin", "")
     request = Request(**options)
     if request.ranks_from:
         request = request._replace(ddp=request.ddp or 1)  # Until _with_ranks has counted.
     request = _check(request, given)
-    if is_interactive(request) and not (request.cwd == "copy" or "new_dir" in beneath | typed):
+    wants_frozen = request.cwd == "copy" or request.code or "new_dir" in beneath | typed
+    if is_interactive(request) and not wants_frozen:
         request = request._replace(new_dir=False)  # Its user expects to see each edit.
     if env is None:
         env = _environment(request, cwd, {} if envs is None else envs)
+    if not request.host:
+        if request.python:
+            request = request._replace(python=_interpreter(request.python, cwd))
+            env = _with_python(request.python, env, cwd)
+        # Beneath what was typed, a name without a value is meant for another server.
+        words = [word for word in (config.launch | beneath).get("env", ()) if "=" in word]
+        chosen = variables([*words, *typed.get("env", ())])
+        env, request = env | chosen, request._replace(env=tuple(chosen))
     cpus = allowed_cpus()
     if request.queue or request.wait or request.slurm:
         env = environment.outside_job(env)  # A calling job's own GPUs would never come free.
@@ -93,7 +100,8 @@ def resolve(
         open_files,
         request.notify,
         config.policy,
-        **of_sender,
+        origin,
+        request.python,
     )
     if request.ranks_from and "ddp" not in typed:
         request = _with_ranks(request, context, options)
@@ -103,6 +111,15 @@ def resolve(
         if (path := getattr(request, name))
     }
     return request._replace(notify=(), workdir="", ranks_from="", **places), context
+
+
+def directory_and_settings(workdir: str, here: str) -> tuple[str, settings.Config]:
+    """Without `workdir`, the settings may name the directory."""
+    cwd = _working_directory(workdir or ".", here)
+    config = settings.load(cwd)
+    if not workdir and (default := config.launch.get("workdir")):
+        cwd = _working_directory(default, here)
+    return cwd, config
 
 
 def _with_ranks(request: Request, context: Context, options: Options) -> Request:
@@ -157,6 +174,35 @@ def _environment(request: Request, cwd: str, known: dict[EnvKey, Env]) -> Env:
     return env
 
 
+def _interpreter(path: str, cwd: str) -> str:
+    """Links are kept, since a venv's Python is one."""
+    found = os.path.normpath(os.path.join(cwd, os.path.expanduser(path)))
+    candidates = [found, f"{found}/bin/python", f"{found}/bin/python3"]
+    for candidate in candidates:
+        if os.path.isfile(candidate) and os.access(candidate, os.X_OK):
+            return candidate
+    fix = "Give the path of an interpreter, or of an environment's folder such as .venv."
+    raise TpythonError(f"there is no Python at {found}.", fix, NOT_FOUND)
+
+
+def _with_python(python: str, env: Env, cwd: str) -> Env:
+    if env.get("PATH", "").partition(":")[0] == os.path.dirname(python):
+        return env  # It is active already.
+    from tpython.command import activate
+
+    return activate.with_python(python, env, cwd)
+
+
+def variables(words: Iterable[str]) -> Env:
+    """What --env stands for."""
+    found = {}
+    for name, equals, value in (word.partition("=") for word in words):
+        if not (equals or name in os.environ):
+            raise usage(f"--env names {name}, which is not set here.", f"Use: --env {name}=VALUE")
+        found[name] = value if equals else os.environ[name]
+    return found
+
+
 def _check(request: Request, given: Options) -> Request:
     """Refuse flags that clash.
 
@@ -174,7 +220,7 @@ def _check(request: Request, given: Options) -> Request:
                 f"--{name} is only for SLURM{other}.", f"Add --slurm{other}, or leave it out."
             )
     request = request._replace(**{name: Request._field_defaults[name] for name in misplaced})
-    for one, other in (("queue", "wait"), ("basic", "taskset_debug")):
+    for one, other in (("queue", "wait"), ("basic", "taskset_debug"), ("code", "fresh_code")):
         if getattr(request, one) and getattr(request, other):
             raise usage(f"--{one} and --{other} exclude each other.", "Give one of them.")
     if request.hold and request.wait and not request.slurm:
@@ -183,6 +229,8 @@ def _check(request: Request, given: Options) -> Request:
         request = request._replace(queue=True)
     if given.get("cpus") and request.cpu_range != "parse_gpus" and not request.slurm:
         raise usage("--cpus and --cpu_range both choose the CPUs.", "Give one of them.")
+    if request.code and not request.new_dir:
+        raise usage("--code needs frozen code, which --new_dir 0 turns off.", "Leave one out.")
     if request.cwd == "copy" and not request.new_dir:
         raise usage(
             "--cwd copy needs a copy, which --new_dir 0 turns off.", "Leave out one of them."

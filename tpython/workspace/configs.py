@@ -40,5 +40,8 @@ def named(args: Sequence[str], cwd: str) -> dict[int, tuple[str, str]]:
 
 
 def present(args: Sequence[str], cwd: str) -> list[str]:
-    files = (path for _, path in named(args, cwd).values())
-    return [path for path in files if os.path.isfile(path) and os.path.getsize(path) < _LARGEST]
+    return [path for _, path in named(args, cwd).values() if is_usable(path)]
+
+
+def is_usable(path: str) -> bool:
+    return os.path.isfile(path) and os.path.getsize(path) < _LARGEST

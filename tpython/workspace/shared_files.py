@@ -55,6 +55,13 @@ def mark(path: str, job: str, moment: int) -> None:
     os.utime(marker, ns=(moment, moment))
 
 
+def last_writer(path: str) -> int:
+    """The job that last opened the file to write it, or 0 if none is known."""
+    folder = _folder(f"writers/{_key(path)}")
+    jobs = filter(str.isdigit, paths.names_in(folder))
+    return int(max(jobs, key=lambda job: os.path.getmtime(f"{folder}/{job}"), default=0))
+
+
 def _renew_if_open(marker: str, path: str) -> None:
     """A job that still has the file open may yet write it."""
     with suppress(OSError, ValueError):

@@ -128,7 +128,7 @@ def _write_script(
         frozen = arguments.all_frozen(read_manifest(workspace.folder), request.args, context.cwd)
         drifted = script.plan_for(spec, where._replace(configs=frozen))
     completed: list[str] = []
-    if flag := submission.completed_flag:
+    if (flag := submission.completed_flag) and not job.replaces:
         frozen_env = probes.frozen_variables(workspace, context, job.id)
         limit = [
             "env",

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import glob
-import json
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cache
 
 from tpython.base import paths
 from tpython.base.errors import TpythonError
 from tpython.command import shell
+from tpython.command.activate import with_python
 from tpython.process import programs
 from tpython.servers.ssh import bootstrap
 
@@ -52,41 +50,7 @@ def find_python(candidates: Sequence[str], server: str) -> str:
 
 @cache
 def activate(python: str) -> None:
-    """Do what `conda activate` or a venv's `activate` does, with the scripts that they read."""
-    folder = os.path.dirname(python)
-    prefix, commands = os.path.dirname(folder), []
-    first_on_path = f'export PATH={shell.quote(folder)}:"$PATH"'
-    if os.path.isdir(f"{prefix}/conda-meta"):
-        if active := os.environ.get("CONDA_PREFIX"):
-            commands += _sourcing(active, "etc/conda/deactivate.d/*.sh")
-        commands += [first_on_path, shell.join(["export", *_conda_variables(prefix)])]
-        commands += _sourcing(prefix, "etc/conda/activate.d/*.sh")
-    elif os.path.exists(f"{prefix}/pyvenv.cfg"):
-        commands += _sourcing(prefix, "bin/activate")
-        # That script names the folder where the venv was made, which may have moved since.
-        commands += [first_on_path, shell.join(["export", f"VIRTUAL_ENV={prefix}"])]
-    else:
-        commands.append(first_on_path)
-    script = "\n".join([*commands, _PRINT_ENVIRONMENT])
-    if not (found := _environment_of(["bash", "--norc", "-c", script])):
-        raise TpythonError(f"activating {prefix} did not finish.", "Try it in bash there.")
-    _switch_to(found)
-
-
-def _sourcing(prefix: str, pattern: str) -> list[str]:
-    scripts = sorted(glob.glob(f"{glob.escape(prefix)}/{pattern}"))
-    return [shell.join([".", script]) for script in scripts]
-
-
-def _conda_variables(prefix: str) -> list[str]:
-    """NAME=VALUE for conda's own variables, its packages', and `conda env config vars`."""
-    variables = {"CONDA_PREFIX": prefix, "CONDA_DEFAULT_ENV": os.path.basename(prefix)}
-    for path in sorted(glob.glob(f"{glob.escape(prefix)}/etc/conda/env_vars.d/*")):
-        with suppress(OSError, ValueError), open(path, "rb") as file:
-            variables |= json.load(file)
-    with suppress(OSError, ValueError), open(f"{prefix}/conda-meta/state", "rb") as file:
-        variables |= json.load(file).get("env_vars", {})
-    return [f"{name}={value}" for name, value in variables.items() if value != "***unset***"]
+    _switch_to(with_python(python, dict(os.environ), os.getcwd()))
 
 
 def _environment_of(shell_argv: Sequence[str]) -> dict[str, str]:
