@@ -75,8 +75,11 @@ class Request(NamedTuple):
     reserves: float = 0  # It is a reservation, for this long.
     gpu_mem: int | Literal["auto"] | None = None
     per_gpu: int = 0
+    preemptible: bool = False
     retries: int = 0
+    resume_with: str = ""
     kill_after: float = 0
+    kill_silent: float = 0
     grace: float = 30
 
     allow_on_slurm: bool = False
@@ -350,3 +353,4 @@ class Plan(NamedTuple):
     # Each way in which the script's arguments differ from what was typed.
     changes: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # What the user should know of the environment.
+    resumed: tuple[str, ...] = ()  # With --resume_with, the `argv` of every start but the first.

@@ -42,6 +42,8 @@ class Job(NamedTuple):
     changed_configs: tuple[str, ...] = ()
     peak_gpu_mem: int | None = None
     attempts: int = 0
+    retried: int = 0  # How many of its --retries it has used.
+    gives_way_by: float = 0  # Set from when it is asked to give way until it starts again.
     after: tuple[int, ...] = ()
     after_any: tuple[int, ...] = ()  # Those of `after` that need not succeed.
     point: str = ""
