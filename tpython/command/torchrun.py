@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping, Sequence
+from itertools import dropwhile
 from typing import NamedTuple
 
 from tpython.base.errors import usage
@@ -147,14 +148,18 @@ def own_ranks(count: str) -> Options:
 
 
 def ranks_of_other_launcher(command: Sequence[str]) -> Options:
-    """The same for a command that starts DeepSpeed or accelerate on one machine."""
-    line = " ".join([os.path.basename(command[0]), *command[1:]]).partition(".py ")[0]
-    found = re.match(
-        r"(?:deepspeed|accelerate launch)\b.* --num[-_](?:gpus|processes)[ =](\S+)", line
-    )
-    if not found or re.search(r" --num[-_]machines[ =](?!1\b)", line):
-        return {}
-    return own_ranks(found[1])
+    """The same for DeepSpeed, accelerate, and a torchrun behind a program such as `uv run`."""
+    launchers = ("deepspeed", "accelerate", "torchrun", *MODULES)
+    words = dropwhile(lambda word: os.path.basename(word) not in launchers, command)
+    line = " ".join(words).partition(".py ")[0]
+    if re.search(r" --num[-_]machines[ =](?!1\b)", line):
+        return {}  # accelerate then counts the processes of all machines.
+    if count := re.search(
+        r" --(?:num[-_]gpus|num[-_]processes|nproc[-_]per[-_]node)[ =](\S+)", line
+    ):
+        return own_ranks(count[1])
+    listed = re.search(r" --(?:include[ =]localhost:|gpu[-_]ids[ =])([\d,]+) ", line)
+    return own_ranks(str(len(listed[1].split(",")))) if listed else {}
 
 
 def neutralised(env: Mapping[str, str]) -> dict[str, str]:
