@@ -41,22 +41,21 @@ def test_the_job_gets_the_gpu_that_nvidia_smi_calls_by_that_number(me):
 
 
 def test_a_script_that_sets_the_variable_stays_on_the_jobs_gpu(me):
-    free = [gpu for gpu, state in enumerate(me.gpu_states()) if state == "free" and gpu > 0]
-    if not free:
-        pytest.skip("needs a free GPU other than 0")
+    free = [gpu for gpu, state in enumerate(me.gpu_states()) if state == "free"]
+    other = 0 if free[-1] else 1  # On a machine with one GPU, this one does not exist.
     me.write(
-        "zero.py",
-        """
+        "other.py",
+        f"""
         import os
-        os.environ["CUDA_VISIBLE_DEVICES"] = "0"
+        os.environ["CUDA_VISIBLE_DEVICES"] = "{other}"
         import torch
         print(torch.cuda.get_device_properties(torch.zeros(1, device="cuda").device).uuid)
         """,
     )
-    job = me.run("--gpus", free[-1], "zero.py")
+    job = me.run("--gpus", free[-1], "other.py")
     query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader", f"--id={free[-1]}"]
     assert f"GPU-{job.stdout}" == subprocess.check_output(query, text=True)
-    assert "CUDA_VISIBLE_DEVICES was set to 0" in job.stderr
+    assert f"CUDA_VISIBLE_DEVICES was set to {other}" in job.stderr
 
 
 def test_memory_is_measured_and_given_back(me):
