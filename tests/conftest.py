@@ -4,7 +4,7 @@ import signal
 import pytest
 from bed import needs, simgpu
 from bed.lab import Lab, User
-from bed.servers import Servers
+from bed.servers import SEPARATE, LoggedIn, Servers
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -43,8 +43,19 @@ def lab(driver, request, tmp_path_factory):
 
 
 @pytest.fixture
-def me(lab):
+def layout():
+    """Whether the servers share a home, and where `me` types. A test may parametrize it."""
+    return SEPARATE[0]
+
+
+@pytest.fixture
+def laptop(lab):
     return User(lab)
+
+
+@pytest.fixture
+def me(laptop, layout, request):
+    return LoggedIn(request.getfixturevalue("servers")["s1"]) if layout.endswith("s1") else laptop
 
 
 @pytest.fixture
@@ -55,10 +66,10 @@ def colleague(lab):
 
 
 @pytest.fixture
-def servers(me):
+def servers(laptop, layout):
     """Three more servers with two GPUs each, which `me` reaches over ssh."""
     needs.root("to start servers")
     needs.programs("sshd", "ssh", "unshare")
-    servers = Servers(me)
+    servers = Servers(laptop, share_home=layout.startswith("shared"))
     yield servers
     servers.close()

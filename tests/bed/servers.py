@@ -12,9 +12,14 @@ import uuid
 from contextlib import suppress
 
 import psutil
+import pytest
 
 from bed import machines, simgpu
 from bed.lab import BIN, HOLD, PROBE, User, until
+
+SEPARATE = ["separate homes, from a laptop", "separate homes, from s1"]
+SHARED = ["shared home, from a laptop", "shared home, from s1"]
+in_every_layout = pytest.mark.parametrize("layout", [*SEPARATE, *SHARED])
 
 # Process 1 of a server. Its arguments are its name, its folder, and the folders to hide.
 _BOOT = """
@@ -133,7 +138,7 @@ class LoggedIn(User):
     def __init__(self, server):
         laptop = server.servers.user
         self.server, self.lab, self.account, self.name = server, laptop.lab, None, laptop.name
-        self.home, self.project = server.home, server.project
+        self.home, self.project, self.commands = server.home, server.project, laptop.commands
         self.state = self.home / ".local/state/tpython"
         self.env = laptop.env | server.env | {"HOME": str(self.home), "TPYTHON_HOME": None}
         self.write("probe.py", PROBE)
@@ -203,7 +208,8 @@ def logins_of(running):
     """The ssh processes that a command has started."""
     found = []
     with suppress(psutil.Error):
-        found = [p for p in psutil.Process(running.pid).children() if p.name() == "ssh"]
+        started = psutil.Process(running.pid).children(recursive=True)
+        found = [process for process in started if process.name() == "ssh"]
     return found
 
 

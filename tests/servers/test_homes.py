@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 from bed import needs
 from bed.lab import until
-from bed.servers import LoggedIn, Servers
+from bed.servers import SEPARATE, SHARED, LoggedIn, Servers, in_every_layout
 
 POINT = """
     import os, socket, sys
@@ -21,16 +21,14 @@ POINT = """
 """
 SWEEP = ("sweep", "lr.toml")
 BOTH = (*SWEEP, "--host", "s1,s2")
-SHARED = ["shared home, from a laptop", "shared home, from s1"]
-EVERY = ["separate homes, from a laptop", "separate homes, from s1", *SHARED]
 
 
 class Site:
     """Two servers with two GPUs each, and a sweep of six points that run until `go`."""
 
-    def __init__(self, laptop, mode):
-        self.servers = Servers(laptop, 2, share_home=mode.startswith("shared"))
-        self.is_on_s1 = mode.endswith("s1")
+    def __init__(self, laptop, layout):
+        self.servers = Servers(laptop, 2, share_home=layout.startswith("shared"))
+        self.is_on_s1 = layout.endswith("s1")
         self.me = LoggedIn(self.servers["s1"]) if self.is_on_s1 else laptop
         self.log = self.servers.folder
         laptop.lab.remove_gpus()
@@ -54,19 +52,20 @@ class Site:
 
 
 @pytest.fixture
-def site(me, request):
+def layout():
+    return "shared home, from s1"
+
+
+@pytest.fixture
+def site(laptop, layout):
     needs.root("to start servers")
     needs.programs("sshd", "ssh", "unshare", "nsenter")
-    site = Site(me, getattr(request, "param", "shared home, from s1"))
+    site = Site(laptop, layout)
     yield site
     site.servers.close()
 
 
-def in_modes(modes):
-    return pytest.mark.parametrize("site", modes, indirect=True)
-
-
-@in_modes(EVERY)
+@in_every_layout
 def test_a_sweep_runs_each_point_once_however_often_it_is_given(site):
     me = site.me
     me.run(*SWEEP, "--host", "all")
@@ -89,7 +88,7 @@ def test_a_sweep_runs_each_point_once_however_often_it_is_given(site):
     assert "local" not in json.loads(record.read_text())["servers"][""].values()
 
 
-@in_modes(EVERY)
+@in_every_layout
 def test_each_machine_counts_once_and_verbs_find_a_jobs_machine(site):
     me = site.me
     hosts = me.json("status", "--host", "all")["hosts"]
@@ -109,7 +108,7 @@ def test_each_machine_counts_once_and_verbs_find_a_jobs_machine(site):
     assert [server.claims() for server in site.servers] == [[], []]
 
 
-@in_modes(EVERY)
+@in_every_layout
 def test_kill_and_resume_keep_each_point_on_its_server(site):
     me = site.me
     me.run(*BOTH)
@@ -121,7 +120,7 @@ def test_kill_and_resume_keep_each_point_on_its_server(site):
     assert (site.counts(), site.ran(1)) == ({"succeeded": 6}, {"s1": 5, "s2": 5})
 
 
-@in_modes(EVERY)
+@in_every_layout
 def test_a_sweep_goes_on_after_a_server_has_lost_its_power(site):
     me = site.me
     me.run(*BOTH)
@@ -176,7 +175,7 @@ def test_the_callers_own_folder_is_left_as_it_is(site):
     assert not (me.project / "module.py").exists()
 
 
-@in_modes(SHARED)
+@pytest.mark.parametrize("layout", SHARED)
 def test_two_nodes_share_an_experiment_and_a_log(site):
     needs.torch()
     me = site.me
@@ -207,7 +206,7 @@ def test_a_sweeps_notification_url_is_not_saved_with_the_callers_own_code(site):
     assert [path for path in saved if b"hush" in path.read_bytes()] == []
 
 
-@in_modes(["separate homes, from a laptop"])
+@pytest.mark.parametrize("layout", SEPARATE)
 def test_a_copied_home_is_another_store_and_one_server_can_be_given_up(site):
     me, (s1, s2) = site.me, site.servers
     me.run("status", "--host", "s1")

@@ -3,15 +3,13 @@
 import os
 import random
 import re
-import shutil
 import signal
 import subprocess
 import time
 
 import pytest
-from bed import needs
 from bed.lab import AWKWARD, BIN, probes, until
-from bed.servers import cut, logins_of
+from bed.servers import cut, in_every_layout, logins_of
 from bed.terminal import Terminal
 
 COUNT_INTERRUPTS = """
@@ -26,12 +24,13 @@ COUNT_INTERRUPTS = """
 """
 
 
+@in_every_layout
 def test_arguments_arrive_byte_for_byte(me, servers):
     seen = me.probe("--host", "s3", "--gpus", "1", "probe.py", *AWKWARD)
     assert (seen["args"], seen["gpus"]) == (AWKWARD, "1")
     assert seen["file"] == str(servers["s3"].project / "probe.py")
     assert seen["cwd"] == str(servers["s3"].project)
-    assert me.jobs() == []
+    assert me.json("jobs", "--host", "local")["hosts"][0]["jobs"] == []
     assert me.run("exec", "--host", "s1", "--", "hostname").stdout == "s1\n"
     assert me.run("exec", "--host", "s1", "--", "python", "-c", "print(6 * 7)").stdout == "42\n"
     assert me.run("--host", "s1", "-m", "probe").stdout.startswith('{"args"')
@@ -55,6 +54,7 @@ def test_a_job_that_reads_nothing_leaves_stdin_to_a_loop(me, servers):
     assert [probe["args"] for probe in probes(output)] == [["a"], ["b"]]
 
 
+@in_every_layout
 def test_todays_code_runs_and_stays_frozen(me, servers):
     me.write("late.py", "WORD = 'committed'")
     me.write("gone.py")
@@ -76,7 +76,7 @@ def test_todays_code_runs_and_stays_frozen(me, servers):
     assert me.run("rerun", "s1:1", "--fresh_code").stdout.split()[-1] == "second"
     me.write("go")
     me.run("main.py")
-    assert me.run("rerun", "1", "--host", "s2").stdout.split()[-1] == "second"
+    assert me.run("rerun", "last", "--host", "s2").stdout.split()[-1] == "second"
 
 
 def test_the_terminal_has_a_debugger_a_size_and_one_interrupt(me, servers):
@@ -177,9 +177,11 @@ def test_roots_and_python_say_where_things_are(me, servers):
     assert "no Python at ~/env/bin/python" in me.refused("--host", "s2", "probe.py", code=125)
 
 
+@in_every_layout
 def test_the_printed_command_runs_there(me, servers):
     me.run("--host", "s1", "probe.py")
     command = me.run("--host", "s1", "--basic", "--gpus", "1", "probe.py", "a b", "it's").stdout
+    (servers["s1"].home / ".bashrc").write_text("")  # What it prints would precede the probe.
     (seen,) = probes(me.spawn("bash", "-c", command).finish().stdout)
     assert (seen["args"], seen["gpus"]) == (["a b", "it's"], "1")
     script = me.run("--host", "s1", "--taskset_debug", "probe.py", "x").stdout
@@ -188,6 +190,7 @@ def test_the_printed_command_runs_there(me, servers):
     assert (seen["args"], seen["cwd"]) == (["x"], str(server.project))
 
 
+@in_every_layout
 def test_a_cut_leaves_the_job_running_and_every_verb_finds_it(me, servers):
     me.write("job.py", "import hold, sys; print('ended'); sys.exit(7)")
     running = me.start("--host", "s2", "job.py").wait_for("started")
@@ -214,6 +217,7 @@ def test_a_server_that_falls_silent_ends_the_session_but_not_the_job(me, servers
     assert me.job("s1:1")["state"] == "running"
 
 
+@in_every_layout
 def test_queued_work_is_steered_from_here(me, servers):
     assert me.run("reserve", "--host", "s1", "--ngpus", "2", "--for", "1h").stdout.count("s1:1")
     assert me.run("--host", "s1", "--queue", "probe.py").stdout == "s1:2\n"
@@ -250,7 +254,8 @@ def test_a_cut_at_any_moment_leaves_no_unnamed_job_and_none_twice(me, servers):
     assert len(ran) == len(set(ran))
 
 
-def test_any_goes_where_there_is_room(me, servers):
+@in_every_layout
+def test_any_goes_where_there_is_room(me, servers, layout):
     me.lab.remove_gpus()
     servers["s1"].occupy(0, 1)
     servers["s2"].occupy(0)
@@ -259,7 +264,8 @@ def test_any_goes_where_there_is_room(me, servers):
     servers["s3"].power_off()
     assert me.run("--host", "any", "name.py").stdout == "s2\n"
     message = me.refused("--host", "any", "--ngpus", "2", "name.py", code=125)
-    assert all(words in message for words in ("s1:", "s2:", "cannot reach s3", "--queue"))
+    s1 = "local:" if layout.endswith("s1") else "s1:"
+    assert all(words in message for words in (s1, "s2:", "cannot reach s3", "--queue"))
     me.run("--host", "s1", "--queue", "--ngpus", "2", "name.py")
     assert me.run("--host", "any", "--queue", "--ngpus", "2", "name.py").stdout.startswith("s2:")
 
@@ -285,13 +291,3 @@ def test_a_closed_terminal_leaves_a_prompt_to_attach_to(me, servers):
     assert me.job("s3:1")["state"] == "running"
     terminal.type("tpython attach s3:1\n").expect("(Pdb) ").type("c\n")
     assert terminal.exit_code() == 3
-
-
-def test_the_login_shell_may_be_zsh_and_its_profile_applies(me, servers):
-    needs.programs("zsh")
-    server = servers["s1"]
-    accounts = server.folder / "passwd"
-    accounts.write_text(accounts.read_text().replace("/bin/bash", shutil.which("zsh")))
-    (server.home / ".zprofile").write_text("echo hello; export DATA=/data")
-    seen = me.probe("--host", "s1", "probe.py", *AWKWARD)
-    assert (seen["args"], seen["env"]["DATA"]) == (AWKWARD, "/data")

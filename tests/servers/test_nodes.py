@@ -1,11 +1,12 @@
 """One torchrun job on two servers."""
 
+import re
 import signal
 
 import pytest
 from bed import needs
 from bed.lab import until
-from bed.servers import cut
+from bed.servers import cut, in_every_layout
 
 TWO = ("--host", "s1,s2", "--nodes", "2")
 FAIL = """
@@ -67,12 +68,13 @@ def test_a_failing_rank_stops_the_other_node(me, servers, failing):
     assert (me.job("s1:1")["state"], me.job("s1:1")["exit_code"]) == ("failed", 7)
 
 
+@in_every_layout
 def test_it_outlives_its_caller_and_is_killed_as_one(me, servers):
     running = me.start("--host", "s2,s3,s1", "--nodes", "2", "job.py", ddp=1).wait_for("started", 2)
     cut(running)
-    assert "attach s2:1" in running.finish(125).stderr
+    job = re.search(r"attach (s2:\d)", running.finish(125).stderr)[1]
     assert [len(server.claims()) for server in servers] == [0, 1, 1]
-    me.run("kill", "s2:1")
+    me.run("kill", job)
     until(lambda: not left_on(servers), patience=5)
 
 

@@ -6,12 +6,12 @@ from collections import Counter
 
 import pytest
 from bed.lab import until
-from bed.servers import cut, logins_of
+from bed.servers import cut, in_every_layout, logins_of
 
 POINT = """
-    import os, sys
+    import os, socket, sys
     x = sys.argv[2]
-    open("ran", "a").write(x + "\\n")
+    open("ran", "a").write(f"{x} {socket.gethostname()}\\n")
     if os.path.exists("slow"):
         sys.argv[1:] = []
         import hold
@@ -28,25 +28,28 @@ def sweep(me):
     me.write("lr.toml", 'command = "point.py"\nmetrics = ["loss"]\n[range]\nx = [0, 10]')
 
 
-def ran(*places):
-    files = (place.project / "ran" for place in places)
-    return Counter(int(x) for file in files if file.exists() for x in file.read_text().split())
+def ran(*places, on=None):
+    """How often each point has run in these places' folders, or there on one server."""
+    files = {place.project / "ran" for place in places}
+    lines = (line.split() for f in files if f.exists() for line in f.read_text().splitlines())
+    return Counter(int(x) for x, host in lines if on in (None, host))
 
 
+@in_every_layout
 def test_each_point_runs_once_and_a_second_run_takes_only_the_failed(me, servers):
     servers["s3"].occupy(0)
     for server in servers:
         server.write("broken")
     assert "bad point" in me.run(*ALL, "--wait", code=1).stderr
     assert ran(*servers) == Counter(range(10))
-    assert [sum(ran(server).values()) for server in servers] == [4, 4, 2]
+    assert [ran(server, on=server.name).total() for server in servers] == [4, 4, 2]
     shown = me.json("show", "lr")["sweep"]
     assert shown["counts"] == {"succeeded": 5, "failed": 5}
     assert [len(group["jobs"]) for group in shown["causes"]] == [5]
     assert "bad point" in me.run("logs", "lr", "--failed").stdout
     me.run("wait", "lr", code=1)
     for server in servers:
-        (server.project / "broken").unlink()
+        (server.project / "broken").unlink(missing_ok=True)
     me.run("sweep", "lr.toml", "--host", "all", "--wait")
     assert ran(me, *servers) == Counter([*range(10), *range(1, 10, 2)])
     points = me.json("results", "lr", "--sort", "loss", "--descending")["points"]
@@ -103,11 +106,13 @@ def test_a_cut_while_waiting_leaves_the_sweep_running(me, servers):
     assert ran(*servers) == Counter(range(10))
 
 
+@in_every_layout
 def test_extra_arguments_run_where_the_point_left_its_outputs(me, servers):
     me.run("sweep", "lr.toml", "--host", "s1,s2", "--wait")
-    before = [ran(server) for server in servers]
+    before = [ran(server, on=server.name) for server in servers]
     me.run(*ALL, "--wait", "--", "--evaluate")
-    assert [ran(server) for server in servers] == [points + points for points in before]
+    after = [ran(server, on=server.name) for server in servers]
+    assert after == [points + points for points in before]
 
 
 def test_a_job_here_cannot_wait_for_points_elsewhere(me, servers):
@@ -126,6 +131,7 @@ def test_ctrl_c_while_waiting_stops_the_points_on_every_server(me, servers):
     assert me.json("show", "lr")["sweep"]["counts"] == {"killed": 10}
 
 
+@in_every_layout
 def test_max_parallel_holds_for_all_servers_together(me, servers):
     for server in servers:
         server.write("slow")
