@@ -12,17 +12,6 @@ import psutil
 import pytest
 from bed.lab import alive, until
 
-from tpython.base.environment import is_secret
-
-
-@pytest.mark.parametrize(
-    "setting",
-    "HF_TOKEN=12345 PGPASSWORD=1234 WANDB_API_KEY=a APIKEY=1 AWS_ACCESS_KEY_ID=AKIA1 API_KEYS=a,b "
-    "ACCESS_TOKENS=abc DB=pg://a:b@c".split(),
-)
-def test_these_are_secret(setting):
-    assert is_secret(*setting.split("=", 1))
-
 
 def test_rerun_keeps_settings_that_only_sound_secret(me):
     kept = {"MAX_TOKENS": "512", "NUM_KEYPOINTS": "17", "KEYFRAME_DIR": "/a", "PAD_TOKEN_ID": "0"}

@@ -65,3 +65,16 @@ def test_another_projects_libraries_do_not_push_out_your_code(me):
     again = me.run("rerun", "1")
     assert again.stdout == "mine\n"
     assert f"removed the saved code of {me.home}/other" in again.stderr
+
+
+def test_a_snapshot_does_not_take_the_last_room(me, small_home):
+    me.write("big.so", "x" * (30 << 20))
+    assert "over half of the free space" in me.refused("probe.py", code=125)
+
+
+def test_a_failures_last_line_is_shown_by_its_end(me):
+    me.write("main.py", "print('x' * (20 << 20) + 'the end', end=''); exit(1)")
+    me.run("main.py", code=1)
+    shown = me.run("logs", "1", "--failed").stdout
+    assert "xthe end" in shown
+    assert len(shown) < 200_000

@@ -1,4 +1,4 @@
-"""The caller's environment: which variables are secret, and which a job around us has set."""
+"""The caller's environment: which variables a job around us has set."""
 
 from __future__ import annotations
 
@@ -18,23 +18,6 @@ CALLERS_GPUS, CALLERS_CPUS = "TPYTHON_HIDDEN", "TPYTHON_CALLERS_CPUS"
 # What tpython set those variables to. It is empty for a job without GPUs.
 GIVEN_GPUS = "TPYTHON_GIVEN"
 HOOK_FOLDER = "tpython-hook"
-_INNOCENT_WORDS = "TOKENI[SZ]|KEY_?(POINT|FRAME|WORD|BOARD|MAP)|(MON|DON|TUR|HOC|HOT)KEY"
-
-
-def is_secret(name: str, value: str) -> bool:
-    """Judge a variable by its name, and by a password in a URL. In doubt it is secret."""
-    upper = re.sub(_INNOCENT_WORDS, "", name.upper())
-    if re.fullmatch(r"-?[\d.]{1,10}|true|false", value, re.IGNORECASE):
-        upper = re.sub(r"(KEY|TOKEN)(S|_)", "", upper)  # A count or a switch, as MAX_TOKENS is.
-    if re.search("KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIAL|JWT", upper):
-        return True
-    return "://" in value and bool(re.search(r"://[^/\s@]*:[^/\s@]*@", value))
-
-
-def split_secrets(env: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
-    """The variables that may be kept, and those that may not."""
-    secret = {name: value for name, value in env.items() if is_secret(name, value)}
-    return {name: value for name, value in env.items() if name not in secret}, secret
 
 
 def slurm_conf(env: Mapping[str, str]) -> str:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import lru_cache
 
 HIDDEN = "(hidden)"
 _SHORTEST_SEARCHED = 8  # A shorter value turns up in other text by chance.
@@ -44,9 +45,10 @@ _FLAG_AND_VALUE = r"""(?<![\w-])(--[\w.-]{1,80})(?: +|["'],\s*(?=["'][^-]))"""
 _NAME_AND_VALUE = r"""(?<![\w.-])([\w.-]{1,80})["']?(?:: ?str)?\]?[ \t]*[:=][ \t]*\[?"""
 
 _KEY_FILE = (
-    r"\.env(\..*|rc)?|.*\.(env|pem|key|p12|pfx)|id_(rsa|dsa|ecdsa|ed25519)|\.netrc|\.pypirc"
+    r"\.env(\.(?!example|sample).*|rc)?|.*\.(env|pem|key|p12|pfx)|id_(rsa|dsa|ecdsa|ed25519)"
     r"|(.*[._-])?(secrets?|credentials?|token|api_?keys?)(\.(json|ya?ml|toml|ini|cfg|txt))?"
-    r"|(kaggle|.*service[_-]?account.*|client_secret.*|.*[_-]key)\.json|\.(pgpass|npmrc|s3cfg)"
+    r"|(kaggle|.*service[_-]?account.*|client_secret.*|.*private_key)\.json|"
+    r"\.(netrc|pypirc|pgpass|npmrc|s3cfg)"
 )
 
 
@@ -109,6 +111,10 @@ def hide(text: str, known: Collection[str] = (), *, is_source: bool = False) -> 
     for value in sorted(known, key=len, reverse=True):
         if len(value) >= _SHORTEST_SEARCHED:
             text = text.replace(value, HIDDEN)
+            if (cut := text.rfind(value[:_SHORTEST_SEARCHED])) >= 0 and value.startswith(
+                text[cut:]
+            ):
+                text = text[:cut] + HIDDEN  # The text was cut short in the middle of it.
     pieces, at = [], 0
     for start, end in sorted(_spans(text, is_source=is_source)):
         if start >= at:
@@ -117,6 +123,7 @@ def hide(text: str, known: Collection[str] = (), *, is_source: bool = False) -> 
     return "".join([*pieces, text[at:]])
 
 
+@lru_cache(maxsize=1024)  # A sweep's records have mostly the same words.
 def hide_value(name: str, value: str) -> str:
     return HIDDEN if _is_named_secret(name, value) else hide(value)
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from topology import cpulist
+from tpython.base import secrets
 
 
 def printable(text: str) -> str:
@@ -31,7 +32,7 @@ def job_label(job_id: int) -> str:
 
 def message(text: str) -> bytes:
     """`text` as tpython's message: the first line is labelled, and the others are indented."""
-    lines = "\n  ".join(map(printable, text.split("\n")))
+    lines = "\n  ".join(map(printable, secrets.hide(text).split("\n")))
     return f"tpython: {lines}\n".encode()
 
 

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 
+from tpython.base import secrets
 from tpython.model import Plan
 
 _ESCAPES = {"\n": r"\n", "\t": r"\t", "\r": r"\r", "'": r"\'", "\\": "\\\\", "!": r"\x21"}
@@ -31,9 +32,11 @@ def join(words: Iterable[str]) -> str:
 
 
 def assignments(env: Mapping[str, str]) -> list[str]:
-    """Names that no shell could assign, such as those of exported functions, are left out."""
+    """A secret is taken from the shell. Names that no shell could assign are left out."""
     return [
-        f"{name}={quote(value) if value else ''}"
+        f'{name}="${name}"'
+        if secrets.is_secret(name, value)
+        else f"{name}={value and quote(value)}"
         for name, value in env.items()
         if name.isidentifier() and name.isascii()
     ]

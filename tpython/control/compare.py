@@ -1,27 +1,24 @@
-"""Say how two runs differ, or one run's code from today's. Between runs, secrets are hidden."""
+"""Say how two runs differ, or one run's code from today's. Secrets are hidden."""
 
 from __future__ import annotations
 
 import difflib
 import os
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from tpython.base import environment, text
+from tpython.base import secrets, text
 from tpython.base.errors import TpythonError
 from tpython.command import shell
 from tpython.config import flags
 from tpython.control.ids import JobSelection
-from tpython.jobs import notify, saved_code, submissions, sweep_records
+from tpython.jobs import leaving, saved_code, submissions, sweep_records
 from tpython.jobs.records import Job
 from tpython.jobs.submissions import Submission
 from tpython.model import Request
-from tpython.workspace import choose, kinds
+from tpython.workspace import choose
 
-_HIDDEN = "(hidden)"
 _OF_THE_SHELL = ("_", "SHLVL", "OLDPWD", "PWD")
-_ASSIGNMENT = r"""([\w.-]+)(["']?(?:: ?str)?\]?[ \t]*[:=][ \t]*)("[^"\n]*"|'[^'\n]*'%s)"""
 
 
 class ComparedRun(NamedTuple):
@@ -60,7 +57,7 @@ def with_today(run: ComparedRun) -> Iterator[bytes]:
             with open(f"{root}/{name}", "rb") as file:
                 changes[name] = (None, file.read())
     for name, (then, now) in sorted(changes.items()):
-        yield from _patch(name, then, now)
+        yield from _change(name, then, now)
 
 
 def two_runs(one: ComparedRun, other: ComparedRun) -> Iterator[bytes]:
@@ -74,11 +71,7 @@ def two_runs(one: ComparedRun, other: ComparedRun) -> Iterator[bytes]:
         return
     then, now = one.files, other.files
     for name in sorted(name for name in {*then, *now} if then.get(name) != now.get(name)):
-        sides = [_without_secrets(name, files.get(name)) for files in (then, now)]
-        if sides[0] == sides[1] or kinds.is_secret(os.path.basename(name)):
-            yield f"{text.printable(name)} differs in a secret\n".encode()
-        else:
-            yield from _patch(name, *sides)
+        yield from _change(name, then.get(name), now.get(name))
 
 
 def _section(title: str, one: Mapping[str, str], other: Mapping[str, str]) -> Iterator[bytes]:
@@ -91,55 +84,29 @@ def _section(title: str, one: Mapping[str, str], other: Mapping[str, str]) -> It
 
 
 def _arguments(job: Job, submission: Submission) -> dict[str, str]:
-    request = job.request
+    request = job.without_secrets().request
     lines = {
-        "command": " ".join(masked([*request.python_flags, *request.command])),
+        "command": shell.join([*request.python_flags, *request.command]),
         "cwd": f"in {submission.context.cwd}",
     }
     for name in flags.FLAGS:
         value = getattr(request, name)
         if value != Request._field_defaults[name] and not (job.point and name == "name"):
             words = value if isinstance(value, tuple) else [value]
-            lines[name] = " ".join([f"--{name}", *masked(list(map(str, words)))])
+            lines[name] = shell.join([f"--{name}", *map(str, words)])
     return lines
 
 
-def masked(words: Sequence[str]) -> list[str]:
-    """The words, quoted, with `--api_key X`, `token=X` and passwords in URLs hidden."""
-    shown = []
-    for before, word in zip(["", *words], words, strict=False):
-        follows = before.startswith("-") and "=" not in before and not word.startswith("--")
-        secret = follows and environment.is_secret(before.replace("-", "_"), word)
-        shown.append(_HIDDEN if secret else shell.quote(_mask_text(word, unquoted=True)))
-    return shown
-
-
-def _mask_text(content: str, *, unquoted: bool) -> str:
-    """A value without quotes counts only if `unquoted`: in source it is an expression."""
-
-    def hide(found: re.Match[str]) -> str:
-        secret = environment.is_secret(found[1].replace("-", "_"), found[3].strip("\"'"))
-        return found[1] + found[2] + _HIDDEN if secret else found[0]
-
-    content = re.sub(r"(://[^/\s@:]*:)[^/\s@]*@", rf"\1{_HIDDEN}@", content)
-    pattern = _ASSIGNMENT % (r"|[^\s,{\[\"']+" if unquoted else "")
-    if unquoted:  # A shell line's flags too.
-        content = re.sub(r"(--[\w-]+)( +)([^\s-]\S*)", hide, content)
-    return re.sub(rf"(?<![\w.-]){pattern}", hide, content)
-
-
-def _without_secrets(name: str, content: bytes | None) -> bytes | None:
-    if content is None or b"\0" in content:
-        return content
-    words = os.fsdecode(content)
-    words = notify.without_urls(words) if name.endswith(".toml") else words
-    return os.fsencode(_mask_text(words, unquoted=not name.endswith(".py")))
+def _change(name: str, then: bytes | None, now: bytes | None) -> list[bytes]:
+    sides = [content and leaving.without_secrets(name, content) for content in (then, now)]
+    if sides[0] == sides[1] or secrets.is_key_file(os.path.basename(name)):
+        return [f"{text.printable(name)} differs in a secret\n".encode()]
+    return _patch(name, *sides)
 
 
 def _variables(submission: Submission) -> dict[str, str]:
-    plain, secret = environment.split_secrets(submission.context.env)
-    shown = {name: _mask_text(value, unquoted=True) for name, value in plain.items()}
-    shown |= dict.fromkeys([*secret, *submission.secret_names], _HIDDEN)
+    shown, secret = secrets.split(submission.context.env)
+    shown |= dict.fromkeys([*secret, *submission.secret_names], secrets.HIDDEN)
     return {name: f"{name}={shown[name]}" for name in sorted(shown) if name not in _OF_THE_SHELL}
 
 

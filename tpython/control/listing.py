@@ -10,12 +10,12 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from tpython.backends import protocol
-from tpython.base import environment, store, text, units
+from tpython.base import secrets, store, text, units
 from tpython.base.typed_json import UnixTime
 from tpython.command import shell
 from tpython.control import actions
 from tpython.control.ids import JobSelection
-from tpython.jobs import cause, changes, records, reservations, submissions, usage
+from tpython.jobs import cause, changes, records, recovery, reservations, submissions, usage
 from tpython.jobs.health import Symptom
 from tpython.jobs.records import UNFINISHED, Job, Usage
 from tpython.jobs.submissions import Submission
@@ -119,6 +119,7 @@ def _ids(selection: JobSelection, wanted: JobFilter) -> list[int]:
         ids = selection.ids("jobs")
     else:
         changes.revive()
+        recovery.clear_killed_drafts()
         newest = records.recently_finished(50 * _NEWEST if wanted.only_failed else _NEWEST)
         ids = records.all_ids() if wanted.every else sorted({*records.all_active(), *newest})
     if wanted.only_own and set(records.hosts()).difference(protocol.reachable_hosts()):
@@ -129,7 +130,7 @@ def _ids(selection: JobSelection, wanted: JobFilter) -> list[int]:
 def show(selection: JobSelection) -> Shown:
     if len(selection.words) <= 1 and selection.first_sweep():
         return Shown(summary_of_sweep(actions.current(selection.ids("show"))))
-    job = selection.one_job("show")
+    job = selection.one_job("show").without_secrets()
     return Shown(None, (_summary(job), _details(job)), submissions.of(job).context.origin)
 
 
@@ -152,7 +153,7 @@ def _submitted(ids: Iterable[int], only_failed: bool = False) -> Iterator[Job]:
         if only_failed and job.state not in ("failed", "lost"):
             continue
         if job.finished or records.is_active(job) or records.read(job.id).finished:
-            yield job
+            yield job.without_secrets()
     for problem in dict.fromkeys(problems):
         text.say(problem)
 
@@ -211,7 +212,7 @@ def _details(job: Job) -> JobDetails:
         changed_configs=job.changed_configs,
         workspace=workspace.code if workspace and os.path.exists(workspace.code) else None,
         folder=job.folder,
-        env=environment.split_secrets(submission.context.env)[0],
+        env=secrets.split(submission.context.env)[0],
     )
 
 

@@ -6,7 +6,7 @@ import sys
 import time
 from contextlib import suppress
 
-from tpython.base import paths, text
+from tpython.base import files, paths, text
 from tpython.base.errors import TpythonError
 from tpython.control import actions
 from tpython.control.ids import JobSelection
@@ -14,7 +14,7 @@ from tpython.jobs import cause, log_reading, records
 from tpython.jobs.records import Job
 from tpython.process import attach
 
-_LINES_OF_A_FAILURE = 20
+_LINES_OF_A_FAILURE, _LONGEST_LINE = 20, 4 << 10
 
 
 def print_logs(selection: JobSelection, lines: int | None, follow: bool, only_failed: bool) -> int:
@@ -44,7 +44,8 @@ def _failed(job_ids: list[int], lines: int) -> None:
         others = f" and {len(ids) - 1:,} more" if len(ids) > 1 else ""
         print(f"==> job {text.job_label(job.id)}{others}: {text.printable(why)} <==", flush=True)
         start = log_reading.start_of_last_lines(job.log, lines, job.log_end)
-        _copy(job.log, max(start, job.log_start), job.log_end)
+        end = job.log_end or (info.st_size if (info := files.look(job.log)) else 0)
+        _copy(job.log, max(start, job.log_start, end - lines * _LONGEST_LINE), end)
     if not groups:
         text.say("none of those jobs has failed.")
 

@@ -6,7 +6,8 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tpython.base import environment, text
+from tpython.base import environment, secrets, text
+from tpython.base.errors import usage
 from tpython.command import shell
 from tpython.config import flags
 from tpython.config.flags import Options
@@ -33,7 +34,7 @@ _ONCE = (
 )
 
 
-def flags_of(job: Job, extra: Sequence[str]) -> Options:
+def flags_of(job: Job) -> Options:
     """Every field is given, so that today's settings cannot change what the job was."""
     request, cwd = job.request, submissions.of(job).context.cwd
     before = request._asdict() | {name: Request._field_defaults[name] for name in _ONCE}
@@ -42,13 +43,41 @@ def flags_of(job: Job, extra: Sequence[str]) -> Options:
         before["name"] = request.name.removesuffix(f"/{job.point}")
     if request.kind == "each":
         before["shell"] = request.shell
-    return with_extra(before | {"workdir": cwd}, extra)
+    return before | {"workdir": cwd}
 
 
 def with_extra(before: Options, extra: Sequence[str]) -> Options:
+    args, extra = _with_secrets(before["args"], extra)
     if before["kind"] != "each":
-        return before | {"args": (*before["args"], *extra)}
-    return before | {"args": tuple(f"{c} {shell.join(extra)}".rstrip() for c in before["args"])}
+        return before | {"args": (*args, *extra)}
+    return before | {"args": tuple(f"{line} {shell.join(extra)}".rstrip() for line in args)}
+
+
+def _with_secrets(args: Sequence[str], extra: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Move the words of `extra` that give a hidden secret again to its place among `args`."""
+    whole, used, missing = list(args), set(), []
+    given = list(secrets.named(extra))
+    for at, (name, old) in enumerate(secrets.named(args)):
+        if secrets.HIDDEN not in old:
+            continue
+        found = [
+            place
+            for place, (its_name, value) in enumerate(given)
+            if its_name == name and (name or secrets.hide(value) == old)
+        ]
+        if not found:
+            missing += [name, old] if name and args[at] == old else [args[at]]
+            continue
+        place = next((place for place in found if place not in used), found[0])
+        new = given[place][1]
+        whole[at] = args[at].removesuffix(old) + new
+        used |= {place - 1, place} if name and extra[place] == new else {place}
+    if missing:
+        raise usage(
+            "that job's arguments had secrets, which are not kept.",
+            f"Add them, with each {secrets.HIDDEN} filled in: -- {shell.join(missing)}",
+        )
+    return whole, [word for place, word in enumerate(extra) if place not in used]
 
 
 class EarlierLaunch(NamedTuple):
@@ -63,13 +92,13 @@ class EarlierLaunch(NamedTuple):
 def earlier_launch(verb: str, selection: JobSelection) -> EarlierLaunch:
     job = selection.one_job(verb)
     origin = submissions.of(job).context.origin
-    return EarlierLaunch(job.id, Request(**flags_of(job, ())), job.request.host, origin)
+    return EarlierLaunch(job.id, Request(**flags_of(job)), job.request.host, origin)
 
 
 def spec_from(job: Job, typed: Options, extra: Sequence[str]) -> JobSpec:
     submission, request = submissions.of(job), job.request
     sender = {name: getattr(submission.context, name) for name in resolve.OF_SENDER}
-    before = flags_of(job, extra) | sender
+    before = with_extra(flags_of(job), extra) | sender
     if any(name in typed for name in flags.GPU_CHOICES) and "gpus" not in typed:
         before["gpus_at"] = None
     reuses = not typed.get("fresh_code") and typed.get("new_dir", request.new_dir)
@@ -80,10 +109,11 @@ def spec_from(job: Job, typed: Options, extra: Sequence[str]) -> JobSpec:
 
 def environment_of(submission: Submission) -> Env:
     """Its environment, with the caller's secrets in place of those that were not kept."""
-    _, secrets = environment.split_secrets(environment.of_caller())
-    plain, _ = environment.split_secrets(submission.context.env)
+    _, todays = secrets.split(environment.of_caller())
+    stored = submission.context.env
+    kept = {name: stored[name] for name in stored if name not in submission.secret_names}
     if missing := [name for name in submission.secret_names if name not in os.environ]:
         text.say(f"secrets are not kept, and this shell does not set {text.some(missing)}.")
     # A name that held a secret then may hold a plain value now.
     unkept = {name: os.environ[name] for name in submission.secret_names if name in os.environ}
-    return unkept | plain | secrets
+    return unkept | kept | todays

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tpython.backends.protocol import Receipt
 from tpython.backends.submitters import submitter_for
-from tpython.base import paths, runtime, text
+from tpython.base import paths, runtime, secrets, text
 from tpython.base.errors import TpythonError, usage
 from tpython.jobs.submissions import Submission
 from tpython.launch import check_program, resolve
@@ -32,6 +32,9 @@ def spec_of(request: Request, context: Context, saved: Workspace | None = None) 
     """A resolved request as a job to submit or print. Its program is checked then."""
     if request.host:
         raise usage("--host is for a whole sweep, and not for one point.", "Put it after FILE.")
+    for name in ("resume_with", "sbatch"):
+        if secrets.HIDDEN in str(getattr(request, name)):
+            raise usage(f"that job's --{name} had a secret, which is not kept.", "Give it again.")
     resolve.refuse_on_slurm(request, os.environ)
     if request.reservation:
         request = request._replace(reservation=str(_reservation(request.reservation)))

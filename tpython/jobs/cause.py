@@ -8,10 +8,11 @@ import signal
 import time
 from collections import deque
 from collections.abc import Iterable
+from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from tpython.base import files, text
+from tpython.base import files, secrets, text
 from tpython.config.flags import FLAGS
 from tpython.jobs.records import Job
 from tpython.model import Request
@@ -193,7 +194,15 @@ def of(job: Job) -> str:
     """Empty unless the job has failed."""
     if job.state not in ("failed", "lost"):
         return ""
-    return job.cause or job.reason or "unknown"
+    # An earlier release stored it as it was. The caller's shell may still have the same secrets.
+    return secrets.hide(
+        job.cause or job.reason or "unknown", job.secret_values | _callers_secrets()
+    )
+
+
+@cache
+def _callers_secrets() -> set[str]:
+    return secrets.values_in(os.environ)
 
 
 def from_log(job: Job, exit_code: int) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 
-from tpython.base import environment, locks, paths, runtime, store
+from tpython.base import environment, locks, paths, runtime, secrets, store
 from tpython.process import tree
 
 
@@ -117,7 +117,7 @@ def revive() -> None:
     import subprocess
 
     runtime.enter()
-    env, _ = environment.split_secrets(environment.of_caller())
+    env, _ = secrets.split(environment.of_caller())
     for name in (environment.JOB_ID, environment.RUN_TAG):
         env.pop(name, None)
     with open(f"{paths.host()}/dispatcher.log", "ab") as log, _lock_to_hand_on() as lock:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from tpython.base import locks, paths, store, text
+from tpython.base import locks, paths, secrets, store, text
 from tpython.jobs import changes, leftovers, records, submissions
 from tpython.jobs.records import UNFINISHED, Job
 from tpython.jobs.submissions import Submission
@@ -48,6 +48,12 @@ class OwnedJob:
             raise ValueError(f"job {self.job.id} cannot go from {self.job.state} to {state}")
         if state not in UNFINISHED:
             fields |= {"ended": fields.get("ended") or time.time(), "pid": 0, "born": ""}
+        if reason or fields.get("cause"):
+            known = self.job.secret_values
+            if self.submission:
+                known |= secrets.values_in(self.submission.context.env)
+            reason = secrets.hide(reason, known)
+            fields["cause"] = secrets.hide(fields.get("cause", self.job.cause), known)
         self.update(state=state, reason=reason, **fields)
         if self.job.finished:
             if self.job.started or self.job.host == paths.CLUSTER:

@@ -13,7 +13,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from tpython.base import environment, paths, text
+from tpython.base import environment, paths, secrets, text
 from tpython.base.errors import TpythonError, usage
 from tpython.config.files import parse_toml
 from tpython.jobs import cause, records, submissions
@@ -117,6 +117,8 @@ def send(urls: Sequence[str], env: Env, title: str, body: str, log: str = "") ->
     """
     if not urls:
         return
+    known = {*urls, *secrets.values_in(env)}
+    title, body = secrets.hide(title, known), secrets.hide(body, known)
     with suppress(OSError):
         sender = subprocess.Popen(
             paths.step("notify"),

@@ -9,7 +9,7 @@ import signal
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from tpython.base import files, locks, paths, store, text, typed_json, units
+from tpython.base import files, locks, paths, secrets, store, text, typed_json, units
 from tpython.model import Program, Request
 
 UNFINISHED = ("queued", "held", "running")
@@ -68,6 +68,7 @@ class Job(NamedTuple):
     tag: str = ""
     slurm_id: str = ""
     cluster: str = ""
+    has_secrets: bool = False  # Its stored form hides some, which `secrets_file` has.
 
     @property
     def name(self) -> str:
@@ -115,6 +116,36 @@ class Job(NamedTuple):
         """`kill` writes this, with any grace time, before it signals the keeper."""
         return f"{self.folder}/stop"
 
+    @property
+    def secrets_file(self) -> str:
+        """The whole record. It goes with the submission's other secrets."""
+        return f"{paths.submission(self.submission)}/secrets/job-{self.id}.json"
+
+    @property
+    def secret_values(self) -> set[str]:
+        return secrets.values_in(dict(self.values), [*self.request.args, self.request.resume_with])
+
+    def without_secrets(self) -> Job:
+        """The job as it is stored and shown."""
+        request, known = self.request, secrets.values_in(dict(self.values))
+        included = tuple(
+            (name, tuple(secrets.hide_value(name, word) for word in words))
+            for name, words in self.program.included
+        )
+        return self._replace(
+            request=request._replace(
+                args=secrets.hide_words(request.args),
+                sbatch=secrets.hide_words(request.sbatch),
+                resume_with=secrets.hide(request.resume_with),
+                name=secrets.hide(request.name, known),
+            ),
+            program=self.program._replace(included=included),
+            point=secrets.hide(self.point, known),  # An earlier release named it by all its values.
+            values=tuple((key, secrets.hide_value(key, value)) for key, value in self.values),
+            argv=secrets.hide_words(self.argv),
+            extra_args=secrets.hide_words(self.extra_args),
+        )
+
 
 def new_ids(count: int) -> range:
     """Numbers that no job of this user has had, on any host."""
@@ -138,7 +169,12 @@ def last_id() -> int:
 
 
 def write(job: Job, *, durable: bool = False) -> None:
-    path, data = f"{job.folder}/job.json", typed_json.encode(job)
+    if (shown := job.without_secrets()) != job:
+        shown = shown._replace(has_secrets=True)
+        if not job.finished:
+            paths.private(os.path.dirname(job.secrets_file))
+            store.write(job.secrets_file, typed_json.encode(job), durable=durable)
+    path, data = f"{job.folder}/job.json", typed_json.encode(shown)
     try:
         store.write(path, data, durable=durable)
     except OSError as error:
@@ -148,11 +184,16 @@ def write(job: Job, *, durable: bool = False) -> None:
 
 
 def read(job_id: int) -> Job:
-    """Raises FileNotFoundError or UnreadableError."""
+    """Raises FileNotFoundError or UnreadableError. Only an unfinished job has its secrets."""
     job = store.load(Job, f"{paths.job(job_id)}/job.json")
     if job.point and not job.finished and (about := files.look(killed_path(job_id))):
         reason = files.read(killed_path(job_id)).decode()
         return job._replace(state="killed", reason=reason, ended=about.st_mtime)
+    if job.has_secrets and not job.finished:
+        with suppress(FileNotFoundError):  # It has just ended, or was never submitted.
+            whole = store.load(Job, job.secrets_file)
+            hidden = ("request", "program", "point", "values", "extra_args")
+            return job._replace(**{name: getattr(whole, name) for name in hidden})
     return job
 
 

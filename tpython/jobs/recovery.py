@@ -65,12 +65,23 @@ def end_job_of_dead_keeper(outlet: str, _tag: str) -> None:
 
 def settle_crashed() -> None:
     """Close the jobs of which nothing is left, since a new job may resume from their outputs."""
+    clear_killed_drafts()
     for job_id in records.active_ids()[:_OLDEST]:
         with suppress(OSError, store.UnreadableError):
             if not locks.path_is_held(records.marker(job_id)):
                 job = records.read(job_id)
                 if job.state == "running" and (job := settle(job)).finished:
                     text.say(f"{job._replace(started=0).outcome}.")
+
+
+def clear_killed_drafts() -> None:
+    """Delete the secrets of submissions that were killed before their jobs counted."""
+    for token in paths.names_in(f"{paths.host()}/drafts"):
+        with suppress(OSError), submissions.alone_with(token, submissions.IN_USE) as is_dead:
+            made = submissions.read_if_whole(token)
+            if is_dead and not (made and set(records.all_active()).intersection(made.ids)):
+                submissions.delete_secrets(token)
+                os.unlink(submissions.draft_mark(token))
 
 
 @cache

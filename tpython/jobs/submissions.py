@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import NamedTuple
 
-from tpython.base import environment, locks, paths, runtime, store, typed_json
+from tpython.base import locks, paths, runtime, secrets, store, typed_json
 from tpython.jobs.records import Job
 from tpython.model import Context, JobSpec, Workspace
 
@@ -67,17 +67,17 @@ class _StoredContext(NamedTuple):
 
 
 def _put_secrets_aside(context: Context, path: str, *, durable: bool) -> _StoredContext:
-    plain, secret = environment.split_secrets(context.env)
+    plain, secret = secrets.split(context.env)
     store.write(path, {"env": secret, "notify": context.notify}, durable=durable)
     return _StoredContext(context._replace(env=plain, notify=(), policy=None), tuple(secret))
 
 
 def _with_secrets(context: Context, path: str) -> Context:
     try:
-        secrets = store.load(_Secrets, path)
+        kept = store.load(_Secrets, path)
     except FileNotFoundError:
         return context
-    return context._replace(env=context.env | secrets.env, notify=secrets.notify)
+    return context._replace(env=context.env | kept.env, notify=kept.notify)
 
 
 def write(submission: Submission, *, durable: bool, held: bool = False) -> None:
@@ -91,10 +91,10 @@ def write(submission: Submission, *, durable: bool, held: bool = False) -> None:
 
 def write_context(token: str, number: int, context: Context, *, durable: bool) -> None:
     """Store a context that is not the first job's."""
-    secrets, contexts = (
+    aside, contexts = (
         paths.private(f"{paths.submission(token)}/{name}") for name in ("secrets", "contexts")
     )
-    stored = _put_secrets_aside(context, f"{secrets}/{number}.json", durable=durable)
+    stored = _put_secrets_aside(context, f"{aside}/{number}.json", durable=durable)
     store.write(f"{contexts}/{number}.json", typed_json.encode(stored), durable=durable)
 
 
@@ -105,8 +105,8 @@ def read(token: str) -> Submission:
         stored = store.load(Submission, path)
     except FileNotFoundError:
         raise store.damaged(path) from None
-    secrets = f"{paths.submission(token)}/secrets.json"
-    return stored._replace(context=_with_secrets(stored.context, secrets))
+    aside = f"{paths.submission(token)}/secrets.json"
+    return stored._replace(context=_with_secrets(stored.context, aside))
 
 
 def of(job: Job) -> Submission:
@@ -156,6 +156,11 @@ def read_if_whole(token: str) -> Submission | None:
     with suppress(store.UnreadableError):
         return read_cached(token)
     return None
+
+
+def draft_mark(token: str) -> str:
+    """This file exists while the submission is being made, and stays if that is killed."""
+    return f"{paths.host()}/drafts/{token}"
 
 
 def delete_secrets(token: str) -> bool:

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import TYPE_CHECKING
 
-from tpython.base import locks, paths, text
+from tpython.base import files, locks, paths, text
 from tpython.base.errors import from_os
 from tpython.jobs import records, recovery, saved_code, submissions
 from tpython.jobs.records import Job
@@ -201,8 +201,11 @@ def draft(
     """Take back all that was made, unless the body ends without an error."""
     recovery.settle_crashed()
     made, lock = Draft(submission, first, on_commit), None
+    mark = submissions.draft_mark(submission.token)
     try:
         lock = submissions.enter(submission.token, submissions.IN_USE)  # Keeps `clean` away.
+        paths.private(os.path.dirname(mark))
+        files.write(mark)
         made.fill(others)
         yield made
     except BaseException as error:
@@ -212,4 +215,5 @@ def draft(
         raise
     finally:
         if lock is not None:
+            files.attempt(os.unlink, mark)
             locks.release(lock)

@@ -28,8 +28,7 @@ def make_plan(spec: JobSpec, placement: Placement, code: Code, job: Job | None =
     if not (spec.request.shell or spec.request.conda_env):
         return plan
     # A printed plan must also set what those two flags have changed.
-    plain, _ = environment.split_secrets(caller)
-    changed = {name: value for name, value in plain.items() if os.environ.get(name) != value}
+    changed = {name: value for name, value in caller.items() if os.environ.get(name) != value}
     return plan._replace(env=changed | plan.env)
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import os
+import re
 
-from tpython.base import paths, store, text, typed_json
+from tpython.base import paths, secrets, store, text, typed_json
 from tpython.command import script, shell
 from tpython.jobs.records import Job
 from tpython.launch import code
@@ -72,5 +73,19 @@ def whole_script(spec: JobSpec, placement: Placement, commit: str) -> str:
 def save_script(job: Job, content: str) -> None:
     if folder := job.request.taskset_scripts_dir:
         os.makedirs(folder, exist_ok=True)
-    path = f"{folder}/job-{job.id}.sh" if folder else f"{job.folder}/run.sh"
+    write_script(f"{folder}/job-{job.id}.sh" if folder else f"{job.folder}/run.sh", job, content)
+
+
+def write_script(path: str, job: Job, content: str, *, to_run: bool = False) -> None:
+    """Without the job's secrets. If it is `to_run`, it hands over to a whole copy for a while."""
+    if job.without_secrets() != job:
+        guard = (
+            f"echo 'tpython: fill in each {secrets.HIDDEN}, and delete this line.' >&2; exit 125"
+        )
+        if to_run:
+            whole = f"{paths.private(os.path.dirname(job.secrets_file))}/job-{job.id}.sh"
+            store.write_bytes(whole, os.fsencode(content))
+            guard = f"[[ -f {shell.quote(whole)} ]] && exec bash {shell.quote(whole)}\n{guard}"
+        header, body = re.split(r"(?m)^(?!#)", secrets.hide(content, job.secret_values), maxsplit=1)
+        content = f"{header}{guard}\n{body}"
     store.write_bytes(path, os.fsencode(content), mode=0o700)

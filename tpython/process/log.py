@@ -39,6 +39,10 @@ def ends_line(data: bytes) -> bool:
     return bool(newline) and is_blank(rest)
 
 
+def on_own_line(words: str, mid_line: bool) -> bytes:
+    return b"\n" + text.message(words) if mid_line else text.message(words)
+
+
 def is_blank(data: bytes) -> bool:
     return bool(_BLANK.fullmatch(data))
 
@@ -183,7 +187,7 @@ class Log:
     def say(self, words: str) -> None:
         """Log tpython's own words, which are never held back."""
         with self.lock:
-            self._append(b"\n" * self.mid_line + text.message(words))
+            self._append(on_own_line(words, self.mid_line))
 
     def write_tail(self) -> None:
         with self.lock:

@@ -11,8 +11,7 @@ from collections import deque
 from contextlib import suppress
 from typing import NamedTuple
 
-from tpython.base import text
-from tpython.process.log import Collapser, Log, ends_line, is_blank
+from tpython.process.log import Collapser, Log, ends_line, is_blank, on_own_line
 from tpython.process.output_buffer import OutputBuffer
 
 _PIPE = 1 << 20
@@ -122,10 +121,10 @@ class Streams:
 
     def _show(self, words: str) -> None:
         for viewer in tuple(self.viewers.values()):
-            viewer.write(_on_own_line(words, not ends_line(self.tail)))
+            viewer.write(on_own_line(words, not ends_line(self.tail)))
         if buffer := self.buffers.get(2):
             raw = self.pty and 0 in self.pty.stands_for and 2 in self.pty.stands_for
-            message, self.mid_line = _on_own_line(words, self.mid_line), False
+            message, self.mid_line = on_own_line(words, self.mid_line), False
             buffer.write(message.replace(b"\n", b"\r\n" if raw else b"\n"))
 
     def _run(self) -> None:
@@ -182,10 +181,6 @@ class Streams:
         for buffer in self.buffers.values():
             buffer.close()
         silence()
-
-
-def _on_own_line(words: str, mid_line: bool) -> bytes:
-    return b"\n" + text.message(words) if mid_line else text.message(words)
 
 
 def silence() -> None:

@@ -49,7 +49,7 @@ class Lacking(NamedTuple):
 
 
 class Files(NamedTuple):
-    executable: list[str]
+    modes: dict[str, int]
     files: Mapping[str, bytes] = {}
 
 

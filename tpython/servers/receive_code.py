@@ -44,11 +44,10 @@ def receive(caller: Caller, offer: messages.Offer, root: str, cwd: str) -> Works
         kept = {n: last.files[n] for n in keys if n in whole and known.get(n) == digests[n]}
         caller.send(messages.Lacking([key for name, key in keys.items() if name not in kept]))
         sent = caller.expect(messages.Files)
-        executable = set(sent.executable)
         staged: dict[str, str] = {}
         for name in keys.keys() - kept.keys():
             staged[name] = f"{scratch}/{len(staged)}"
-            mode = 0o777 if keys[name] in executable else 0o666
+            mode = sent.modes[keys[name]] & 0o777  # This server's umask may narrow it.
             disk.write(staged[name], sent.files[keys[name]], mode=mode)
         taken = snapshot.assemble(last, kept, {}, staged)
         with locks.holding(f"{_path(root)}.lock"), signals.uninterrupted():
@@ -62,8 +61,8 @@ def receive(caller: Caller, offer: messages.Offer, root: str, cwd: str) -> Works
     withheld = (name for name in offer.withheld if name not in digests)
     if absent := [name for name in withheld if not os.path.lexists(f"{root}/{name}")]:
         text.say(
-            f"not sent, and not on this server: {text.some(absent, 3)}. Secrets, data, built "
-            "libraries and configs that git ignores travel only if [workspace] copy names them."
+            f"not sent, and not on this server: {text.some(absent)}. Keys, private files, data, "
+            "built libraries and ignored configs travel only if [workspace] copy names them."
         )
     return Workspace("", root, offer.commit, offer.dirty, taken.folder)
 
@@ -72,8 +71,7 @@ def _shows(root: str, digests: Mapping[str, str]) -> bool:
     for name, digest in digests.items():
         path = os.path.join(root, name)
         info = disk.look(path)
-        executable = bool(info and info.st_mode & 0o100)
-        if not info or send_code.digest(disk.read_if_there(path), executable=executable) != digest:
+        if not info or send_code.digest(disk.read_if_there(path), info.st_mode) != digest:
             return False
     return True
 

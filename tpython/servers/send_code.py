@@ -12,17 +12,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tpython.base import files as disk
 from tpython.base import paths, text
 from tpython.base.errors import TpythonError, usage
+from tpython.jobs import leaving
 from tpython.launch import check_program
 from tpython.model import Context, Request
 from tpython.servers import messages
 from tpython.servers.ssh.wire import MOST_FILE_BYTES
-from tpython.workspace import choose, configs, freeze, git, kinds, outside, snapshot
+from tpython.workspace import choose, configs, freeze, git, outside, snapshot
 from tpython.workspace.configs import named_inputs
 
 if TYPE_CHECKING:
     from tpython.servers.ssh.connection import Connection
-
-_DATA_FOLDERS = frozenset(("data", "dataset", "datasets"))
 
 
 class ProjectCode(NamedTuple):
@@ -34,8 +33,8 @@ class ProjectCode(NamedTuple):
     commit: str = ""
     dirty: bool = False
     is_todays: bool = True
-    withheld: tuple[str, ...] = ()  # What a job here would have frozen, and stays here.
-    executable: frozenset[str] = frozenset()
+    withheld: tuple[str, ...] = ()  # What stays here.
+    modes: dict[str, int] = {}  # noqa: RUF012
     files: Mapping[str, bytes] = {}
 
 
@@ -51,7 +50,10 @@ def of_job(job_id: int) -> ProjectCode:
     if not saved.snapshot or (taken := snapshot.read(saved.snapshot)).missing():
         fix = "Add --fresh_code to run today's code."
         raise TpythonError(f"the code of {job} is no longer kept whole.", fix)
-    return _with_files(ProjectCode(saved.root, saved.commit, saved.dirty, False), taken.copies())
+    sources = taken.copies()
+    staying = leaving.held_back_of_job(submission, sources)
+    code = ProjectCode(saved.root, saved.commit, saved.dirty, False, tuple(staying))
+    return _with_files(code, sources)
 
 
 def check_names(names: Iterable[str], server: str) -> None:
@@ -78,15 +80,12 @@ def of_project(requests: Iterable[Request], context: Context) -> ProjectCode:
     inside = tuple(script for script in scripts if paths.inside(script, root))
     rules = freeze.rules_for(freeze.Source(root, wide, inside), context.settings, tracked)
     choice = choose.choose(root, rules)
-    asked = {*rules.needed, *choose.globbed(root, rules.copy_globs)}
-    untracked = [name for name in choice.files if name not in tracked]
-    ignored = git.ignored(root, untracked)
-    staying = [n for n in untracked if n not in asked and _stays(n, ignored)]
-    names = [*choice.files, *_in_linked_folders(root, choice, rules)]
+    names = [*choice.files, *choice.keys, *_in_linked_folders(root, choice, rules)]
     sources = {name: f"{root}/{name}" for name in names} | named
-    for name in staying:
-        del sources[name]
-    new_code = any(name.endswith(".py") and name not in ignored for name in untracked)
+    held = leaving.held_back(root, sources, tracked, context)
+    staying = [name for name in held if name not in rules.needed]
+    untracked = [name for name in choice.files if name.endswith(".py") and name not in tracked]
+    new_code = bool(set(untracked) - git.ignored(root, untracked))
     code = ProjectCode(root, head(), has_edits() or new_code, withheld=tuple(staying))
     return _with_files(code, sources)
 
@@ -101,13 +100,6 @@ def _named_configs(args: Collection[str], cwd: str) -> dict[str, str]:
     }
 
 
-def _stays(name: str, ignored: Collection[str]) -> bool:
-    """Whether a file that git does not track is a secret, data, or made for this machine."""
-    *folders, base = name.split("/")
-    is_local = name in ignored or not _DATA_FOLDERS.isdisjoint(folders)
-    return kinds.stays_on_its_machine(name) or (is_local and kinds.suffix(base) not in kinds.CODE)
-
-
 def _in_linked_folders(root: str, choice: choose.Choice, rules: choose.Rules) -> list[str]:
     """The source behind links to folders, which arrives as plain files."""
     found = outside.search(root, choice.other_links, {}, rules)
@@ -115,7 +107,7 @@ def _in_linked_folders(root: str, choice: choose.Choice, rules: choose.Rules) ->
     for link in choice.other_links[:200]:
         real = os.path.realpath(f"{root}/{link}")
         if real in found:
-            names += [f"{link}/{name}" for name in found[real].files if not _stays(name, ())]
+            names += [f"{link}/{name}" for name in found[real].files]
         elif real.startswith(f"{root}/") and os.path.isdir(real):
             prefix = f"{os.path.relpath(real, root)}/"
             own = (name for name in choice.files if name.startswith(prefix))
@@ -124,8 +116,10 @@ def _in_linked_folders(root: str, choice: choose.Choice, rules: choose.Rules) ->
 
 
 def _with_files(code: ProjectCode, sources: dict[str, str]) -> ProjectCode:
-    files, executable, total = {}, set(), 0
+    files, modes, total, withheld = {}, {}, 0, set(code.withheld)
     for name, path in sources.items():
+        if name in withheld:
+            continue
         with suppress(FileNotFoundError, PermissionError), open(path, "rb", buffering=0) as file:
             info = os.fstat(file.fileno())
             if (total := total + info.st_size) > MOST_FILE_BYTES:
@@ -133,22 +127,16 @@ def _with_files(code: ProjectCode, sources: dict[str, str]) -> ProjectCode:
                     f"the code to send is over 1 GiB, at {name}.",
                     "Copy data with rsync, and leave it out of [workspace] copy.",
                 )
-            files[name] = file.readall()
-            if info.st_mode & 0o100:
-                executable.add(name)
-    return code._replace(files=files, executable=frozenset(executable))
+            files[name], modes[name] = file.readall(), info.st_mode & 0o777
+    return code._replace(files=files, modes=modes)
 
 
-def digest(content: bytes, *, executable: bool) -> str:
-    hashed = hashlib.sha256(content).hexdigest()[:20]
-    return f"{hashed}x" if executable else hashed
+def digest(content: bytes, mode: int) -> str:
+    return f"{hashlib.sha256(content).hexdigest()[:20]}{mode & 0o777:o}"
 
 
 def offer(code: ProjectCode, root_there: str) -> messages.Offer:
-    digests = {
-        name: digest(content, executable=name in code.executable)
-        for name, content in code.files.items()
-    }
+    digests = {name: digest(content, code.modes[name]) for name, content in code.files.items()}
     inode = info.st_ino if (info := disk.look(code.root)) else 0
     return messages.Offer(
         root_there, digests, code.withheld, code.commit, code.dirty, code.is_todays, inode
@@ -160,4 +148,4 @@ def send(line: Connection, call: partial[Any], code: ProjectCode | None) -> None
     line.request(call)
     if code:
         files = {n: code.files[n] for n in line.expect(messages.Lacking).names if n in code.files}
-        line.send(messages.Files(sorted(code.executable.intersection(files)), files))
+        line.send(messages.Files({name: code.modes[name] for name in files}, files))

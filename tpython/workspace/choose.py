@@ -14,6 +14,7 @@ from collections.abc import Collection, Sequence
 from itertools import islice
 from typing import NamedTuple
 
+from tpython.base import secrets
 from tpython.workspace import kinds
 
 _BUDGET = 4000  # Entries that turn out not to be code.
@@ -41,6 +42,7 @@ class Choice(NamedTuple):
     left_out: list[str]  # The modules and folders in those that were not chosen.
     maybe_links: list[str]  # Chosen files whose real path may be another.
     other_links: list[str]  # Links that were not chosen, such as those to folders.
+    keys: list[str]  # Files that were passed over because they are named like a key.
 
 
 def folders_of(files: Collection[str]) -> set[str]:
@@ -75,6 +77,7 @@ def choose(root: str, rules: Rules) -> Choice:
         left_out,
         [*(name for name in search.links if name in files), *asked],
         [name for name in search.links if name not in files and name not in real],
+        [name for name in search.keys if name not in files],
     )
 
 
@@ -104,6 +107,7 @@ class _Search:
         self.visited: set[str] = set()
         self.importable: list[str] = []  # Except the modules that are chosen.
         self.links: list[str] = []
+        self.keys: list[str] = []
         self.budget = _BUDGET
         self.tracked_folders = folders_of(rules.tracked)
         code = [n for n in rules.tracked if n.endswith(".py") or kinds.suffix(n) in kinds.CODE]
@@ -166,8 +170,10 @@ class _Search:
                 has_code = True
                 fits = _is_file(entry, _LARGEST_LIBRARY if ending == "so" else None)
                 (self.files if fits else self.importable).append(name)
+            elif secrets.is_key_file(entry.name):
+                self.keys.append(name)
             elif name in self.rules.tracked:
-                if ending not in kinds.DATA and _is_small(entry):
+                if ending not in kinds.DATA and _is_file(entry, _SMALL):
                     kept = self.placeholders if kinds.is_placeholder(entry.name) else self.files
                     kept.append(name)
             else:
@@ -178,7 +184,7 @@ class _Search:
             written = any(kinds.suffix(entry.name) in kinds.CHECKPOINT for entry in entries)
             configs = [e for e in configs if not (written or kinds.is_among_runs(prefix + e.name))]
         if has_code or len(configs) <= _MANY_CONFIGS:
-            self.files += [prefix + entry.name for entry in configs if _is_small(entry)]
+            self.files += [prefix + entry.name for entry in configs if _is_file(entry, _SMALL)]
         else:
             self.unsearched.append(folder)
         if not has_code and folder not in self.tracked_folders:
@@ -203,10 +209,6 @@ class _Search:
             return True
         pattern = self.link_pattern
         return bool(pattern and (pattern.match(name) or pattern.match(base)))
-
-
-def _is_small(entry: os.DirEntry[str]) -> bool:
-    return not kinds.is_secret(entry.name) and _is_file(entry, _SMALL)
 
 
 def _is_file(entry: os.DirEntry[str], largest: int | None) -> bool:

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Container, Sequence
 
+from tpython.base import secrets
 from tpython.workspace import kinds
 
 ENDINGS = kinds.CONFIG | {"py"}
@@ -34,7 +35,7 @@ def named(args: Sequence[str], cwd: str) -> dict[int, tuple[str, str]]:
     found = {}
     for at, (head, path) in named_inputs(args, ENDINGS).items():
         folder, name = os.path.split(os.path.join(cwd, path))
-        if not kinds.is_secret(name):
+        if not secrets.is_key_file(name):
             found[at] = (head, os.path.join(os.path.realpath(folder), name))
     return found
 

@@ -1,8 +1,8 @@
-"""Tell code, configuration, data and secrets apart by their names."""
+"""Tell code, configuration and data apart by their names."""
 
 from __future__ import annotations
 
-import re
+from tpython.base import secrets
 
 # Compiled extensions count as code: rebuilding one must not reach a running job.
 CODE = frozenset(("py pyi pyx pxd so sh bash zsh c cc cpp cxx h hpp cu cuh lua jl r").split())
@@ -31,12 +31,6 @@ TOOL_FOLDERS = frozenset(
 )
 ENVIRONMENT_MARKS = frozenset(("pyvenv.cfg", "conda-meta"))
 
-_SECRET = re.compile(
-    r"\.env(\..*|rc)?|.*\.(env|pem|key|p12|pfx)|id_(rsa|dsa|ecdsa|ed25519)|\.netrc|\.pypirc"
-    r"|(.*[._-])?(secrets?|credentials?|token|api_?keys?)(\.(json|ya?ml|toml|ini|cfg|txt))?"
-    r"|kaggle\.json"
-)
-
 
 def suffix(name: str) -> str:
     """The ending in lower case. That of `libm.so.6` is `so`."""
@@ -46,14 +40,10 @@ def suffix(name: str) -> str:
     return ending.lower() if dot else ""
 
 
-def is_secret(name: str) -> bool:
-    return bool(_SECRET.fullmatch(name.lower()))
-
-
 def stays_on_its_machine(path: str) -> bool:
     """Whether it is a built library, or source with a name such as secrets.py."""
     name = path.rpartition("/")[2]
-    return suffix(name) == "so" or is_secret(name.rpartition(".")[0])
+    return suffix(name) == "so" or secrets.is_key_file(name.rpartition(".")[0])
 
 
 def is_placeholder(name: str) -> bool:

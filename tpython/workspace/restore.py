@@ -8,9 +8,8 @@ import tarfile
 import zlib
 from collections.abc import Iterator, Sequence
 
-from tpython.base import store
+from tpython.base import secrets, store
 from tpython.base.errors import TpythonError
-from tpython.workspace import kinds
 
 VERSION_HEADER = "TPYTHON.version"
 _MOST_BYTES, _MOST_FILES = 1 << 30, 50_000
@@ -33,7 +32,7 @@ def _files(top: str) -> Iterator[str]:
     for folder, folders, names in os.walk(top):
         folders[:] = [name for name in folders if name not in ("__pycache__", ".git")]
         for name in names:
-            if os.path.isfile(f"{folder}/{name}") and not kinds.is_secret(name):
+            if os.path.isfile(f"{folder}/{name}") and not secrets.is_key_file(name):
                 yield os.path.relpath(f"{folder}/{name}", top)
 
 

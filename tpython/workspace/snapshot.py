@@ -6,6 +6,7 @@ snapshot's folder each file lies.
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 import stat
@@ -21,7 +22,7 @@ from tpython.base import locks, paths, store
 from tpython.workspace import copying
 from tpython.workspace.choose import folders_of
 
-_BLOCK = 4096
+_BLOCK, _LARGE = 4096, 4 << 20
 _LOCAL_DISKS = (b"ext4", b"xfs", b"btrfs", b"zfs", b"tmpfs", b"overlay")
 _FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE, from which the kernel takes a file's times.
 _TICK, _SECOND = 20_000_000, 1_000_000_000
@@ -185,6 +186,10 @@ def assemble(
     sizes = {name: entry.size for name, entry in new.items()}
     sizes |= {name: os.path.getsize(path) for name, path in unstamped.items()}
     made = Snapshot(f"{paths.token()}-{disk_size(sizes) >> 10}", latest.root, files)
+    if (size := sum(entry.size for entry in new.values())) > _LARGE:
+        room = os.statvfs(folder())
+        if room.f_blocks and size > room.f_bavail * room.f_frsize / 2:
+            raise OSError(errno.ENOSPC, "it would take over half of the free space", folder())
     try:
         os.mkdir(made.folder, 0o700)
         _copy_in(made, new)

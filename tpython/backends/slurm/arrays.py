@@ -18,7 +18,7 @@ from tpython.jobs.records import Job
 from tpython.jobs.submissions import Submission
 from tpython.launch import code, probes
 from tpython.launch.draft import Draft
-from tpython.launch.printed import save_script
+from tpython.launch.printed import save_script, write_script
 from tpython.model import Context, Env, JobSpec, Policy, Request, Workspace
 from tpython.workspace import configs
 from tpython.workspace.copy_mode import arguments
@@ -140,7 +140,7 @@ def _write_script(
     tracked = script.Tracked(job.id, drifted, completed, workspace.folder if workspace else "")
     lines = script.body(request, plan, [], tracked)
     content = "\n".join(script.header(options, request.sbatch) + lines)
-    store.write_bytes(f"{job.folder}/run.sh", os.fsencode(content), mode=0o700)
+    write_script(f"{job.folder}/run.sh", job, content, to_run=True)
     if request.taskset_scripts_dir:
         save_script(job, content)
     return plan.argv
