@@ -12,6 +12,7 @@ import glob
 import marshal
 import os
 import re
+import shlex
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
@@ -19,8 +20,10 @@ from functools import cache
 from tpython.base import files, locks, paths, store, text, typed_json
 from tpython.base.errors import TpythonError
 from tpython.base.store import Json
+from tpython.config import flags
 from tpython.jobs import cause, changes, lifecycle, records, submissions, sweep_records
 from tpython.jobs.records import Job
+from tpython.model import Program, Request
 from tpython.workspace import configs, index, kinds, shared_files, snapshot
 
 
@@ -204,6 +207,73 @@ def _values_of_points(sweep: str) -> dict[str, object]:
     return found
 
 
+def _add_inputs(job: Json, submission: Json) -> None:
+    """Versions 1 and 2 counted a point's success whatever had changed since."""
+    if not job.get("point") or "inputs" in job:
+        return
+    from tpython.sweeps import grid, inputs
+
+    old = typed_json.decode(Job, job)
+    own = submissions.as_seen_by(old, typed_json.decode(submissions.Submission, submission))
+    root, variant = _places_of_points().get(old.id, (own.context.cwd, ""))
+    words = shlex.split(old.request.args[-1]) if variant and old.request.kind == "each" else None
+    words = words or list(old.request.args)
+    endings = (words[at:] for at in range(len(words)))
+    extra = next((end for end in endings if sweep_records.variant(end) == variant), [])
+    workspace = own.workspace and own.workspace._replace(restored=own.workspace.snapshot)
+    reader = inputs.InputReader(root, [workspace] if workspace and workspace.restored else [], ())
+    found = reader.of(old.request, own.context.cwd, dict(old.values), extra)
+    for name in found:  # Without the saved code, only its time says that a config is the same.
+        about = files.look(os.path.join(root, name))
+        if about and not reader.copies and about.st_mtime > (old.ended or old.submitted):
+            found[name] = "unknown"
+    starts = (old.point[:at] for at, char in enumerate(old.point) if char == "_")
+    named = (start for start in starts if grid.name_of(dict(old.values), start) == old.point)
+    job |= {"inputs": list(found.items()), "extra_args": extra, "collection": next(named, "")}
+
+
+@cache
+def _places_of_points() -> dict[int, tuple[str, str]]:
+    """For each point's latest job, its sweep's root and its set of extra arguments."""
+    return {
+        job_id: (record.root, variant)
+        for record in sweep_records.every()
+        for variant, jobs in record.points.items()
+        for job_id in jobs.values()
+    }
+
+
+def _complete_sweeps() -> None:
+    """Versions 1 and 2 had no `source`, and the id 0 for a success that `clean` had removed."""
+    for found in sweep_records.every():
+        with sweep_records.editing(found.name, found.root) as record:
+            if not record.source.file and (run := next(iter(record.runs.values()), None)):
+                _complete_sweep(record, run)
+
+
+def _complete_sweep(record: sweep_records.SweepRecord, run: Json) -> None:
+    from tpython.sweeps import file, grid, inputs, review
+
+    known, reader, rows = {}, inputs.InputReader(record.root, (), ()), []
+    with suppress(TpythonError, KeyError):
+        sweep = file.read(run["text"], run["file"], grid.choice_of(run["options"], ()))
+        record = record._replace(source=review.source_of(sweep))
+        known = {point.name: point for form in sweep.forms() or [sweep] for point in form.points()}
+    removed = [(jobs, name) for jobs in record.points.values() for name in jobs if not jobs[name]]
+    # Their ids are lost, so they get negative ones. Plain runs count as the oldest.
+    removed.sort(key=lambda pair: pair[0] is not record.points.get(""))
+    for (jobs, name), job_id in zip(removed, range(-len(removed), 0), strict=True):
+        job = Job(job_id, "", "", Request(), Program(), "succeeded", point=name)
+        with suppress(TpythonError, KeyError):
+            request, values = flags.changed(Request(), known[name].options()), known[name].values
+            command = reader.of(request, record.root, dict(values), ())[inputs.COMMAND]
+            job = job._replace(request=request, values=values, inputs=((inputs.COMMAND, command),))
+        jobs[name] = job_id
+        rows.append(sweep_records.KeptRow(job, "", {}))
+    sweep_records.keep_rows(record, rows)
+    sweep_records.write(record)
+
+
 def _json_files(folder: str) -> list[str]:
     top = f"{paths.home()}/{folder}"
     return [f"{top}/{name}" for name in paths.names_in(top) if name.endswith(".json")]
@@ -251,9 +321,15 @@ _SUBMISSION_STEPS: list[Callable[[Json], None]] = [
     _move_sender_to_context,
     _index_for_library,
 ]
-_JOB_STEPS: list[Callable[[Json, Json], None]] = [_add_cause, _add_values, _tally_held_job]
+_JOB_STEPS: list[Callable[[Json, Json], None]] = [
+    _add_cause,
+    _add_values,
+    _add_inputs,
+    _tally_held_job,
+]
 _STORE_STEPS: list[Callable[[], None]] = [
     _merge_divided_sweeps,
+    _complete_sweeps,
     _mark_writers,
     _remove_archives,
     _remove_half_removed_workspaces,

@@ -75,7 +75,9 @@ def test_a_venv_is_activated_by_its_own_script(me, servers):
     found = me.run("exec", "--host", "s1", "--", "python", "-c", "import sys; print(sys.prefix)")
     assert found.stdout == f"{prefix}\n"
     (prefix / "bin/activate").write_text("exit 1")
-    assert f"activating {prefix}" in me.refused("--host", "s1", "probe.py", code=125)
+    assert f"cannot load the environment {prefix}" in me.refused(
+        "--host", "s1", "probe.py", code=125
+    )
 
 
 def test_a_conda_environment_gives_its_variables_and_replaces_the_logins(me, servers):

@@ -10,6 +10,7 @@ from tpython.config import settings
 from tpython.config.flags import Flag
 from tpython.control import clean
 from tpython.jobs import changes, saved_code
+from tpython.sweeps import points
 
 FLAGS = common.table_of(
     Flag("older_than", "T", units.parse_time, "also remove older runs, with their logs")
@@ -25,7 +26,8 @@ def run(words: list[str]) -> int:
     clean.remove_aborted(folders)
     done = [f"brought back {text.count(moved, 'file')}"]
     if "older_than" in options:
-        done.append(f"removed {text.count(clean.prune(options['older_than']), 'run')}")
+        removed = clean.prune(options["older_than"], points.keep_rows)
+        done.append(f"removed {text.count(removed, 'run')}")
     done.append(f"pruned {text.count(saved_code.prune(chosen.saved_code_cap), 'snapshot')}")
     kept = [folder for folder in left if os.path.isdir(folder)]
     hint = (

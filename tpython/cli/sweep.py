@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import signal
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +23,7 @@ from tpython.model import Request
 from tpython.process import signals
 from tpython.servers import sweep
 from tpython.servers.ask import Server, Servers, SweepRun
-from tpython.sweeps import points, resume, submit
+from tpython.sweeps import file, points, resume, submit
 from tpython.sweeps.points import Progress
 from tpython.sweeps.submit import Order
 
@@ -39,6 +40,7 @@ _OWN = common.table_of(
     Flag("collection", "NAME", flags.line, "lay that collection over the file"),
     Flag("set", "KEY=VALUE", _pair, "give a key this value; repeat for several", "repeated"),
     Flag("only", "KEY=VALUE", _pair, "only the points with this value", "repeated"),
+    Flag("arg_style", "flags|equals|hydra", flags.line, "--lr 1, --lr=1 or lr=1"),
     common.MAX_PARALLEL,
     switch("again", "also the points that have succeeded"),
     switch("archive", "wait, then pack up code, logs and results"),
@@ -51,9 +53,14 @@ def run(words: list[str]) -> int:
     options, bare, extra = split_verb(words, FLAGS)
     if len(bare) != (0 if "resume" in options else 1):
         raise usage(
-            "sweep takes one FILE, or --resume NAME.", "Arguments for every point go after --."
+            "sweep takes one FILE, a SCRIPT.py with --set, or --resume NAME.",
+            "Arguments for every point go after --.",
         )
-    order = submit.order_of(options, bare[0], read_text(bare[0]), extra) if bare else None
+    order = submit.order_of(options, bare[0], _content(bare[0], options), extra) if bare else None
+    for key, value in options.get("set", ()):
+        if several := re.fullmatch(r"([^\s,\[({]+),([^\s,]+)\S*", value):
+            two = shell.join(["--set", f"{key}={several[1]}", "--set", f"{key}={several[2]}"])
+            text.say(f"{key} gets the one value {value}. For several, write: {two}")
     if any(options.get(name) for name in ("list", "basic", "taskset_debug")):
         _print(order or resume.order_of(sweep.to_resume(options), options, extra), options)
         return 0
@@ -61,8 +68,8 @@ def run(words: list[str]) -> int:
         started = (
             sweep.run(servers, order, options) if order else sweep.resume(servers, options, extra)
         )
-        several = sum(part.jobs for part in started.submitted.values()) > 1
-        if order and order.sweep.advice and several and order.max_parallel != 1:
+        side_by_side = sum(part.jobs for part in started.submitted.values()) > 1
+        if order and order.sweep.advice and side_by_side and order.max_parallel != 1:
             text.say(order.sweep.advice)
         servers.errors.update(started.failures)
         code = servers.complain()
@@ -78,6 +85,15 @@ def run(words: list[str]) -> int:
         record = sweep_records.read(started.name, started.root)
         print(archive.pack(record, sweep_records.variant(extra)))
     return code or outcome
+
+
+def _content(path: str, options: Options) -> str:
+    if not path.endswith(".py"):
+        return read_text(path)
+    if "set" not in options:
+        fix = f"Use: tpython sweep {shell.quote(path)} --set lr=0.1 --set lr=0.01"
+        raise usage(f"{path} is a script, and no --set gives it values.", fix)
+    return file.for_script(path, options.get("name") or os.path.basename(path).removesuffix(".py"))
 
 
 def _print(order: Order, options: Options) -> None:

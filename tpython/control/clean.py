@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from tpython.backends import protocol
 from tpython.base import paths, runtime, store, text
 from tpython.control import actions
-from tpython.jobs import leftovers, records, submissions, sweep_records
+from tpython.jobs import leftovers, records, submissions
+from tpython.jobs.records import Job
 from tpython.process import tree
 from tpython.workspace import closing
 
@@ -86,11 +87,14 @@ def remove_aborted(workspace_folders: Collection[str]) -> None:
                     paths.remove_tree(doomed)
 
 
-def prune(older_than: float) -> int:
-    """Remove finished runs with their logs, a whole submission at a time. Returns how many."""
+def prune(older_than: float, keep_rows: Callable[[str, list[Job]], None]) -> int:
+    """Remove finished runs with their logs, a whole submission at a time. Returns how many.
+
+    `keep_rows` first gets a sweep's name and the jobs that it is about to lose.
+    """
     awaited = {i for job in actions.readable(records.all_active()) for i in job.after}
     awaited |= {int(j.request.reservation or 0) for j in actions.readable(records.all_active())}
-    succeeded, removed = set(), 0
+    removed = 0
     for token in paths.names_in(f"{paths.home()}/submissions"):
         try:
             submission = submissions.read(token)
@@ -114,26 +118,10 @@ def prune(older_than: float) -> int:
                 continue
             for folder in leftovers.kept_code_of(submission):
                 closing.remove(folder)
-        succeeded |= {job.id for job in jobs if job.succeeded}
-        _remember(submission.sweep, succeeded)
+        if submission.sweep:
+            keep_rows(submission.sweep, jobs)
         for folder in (*(job.folder for job in jobs), submission.folder):
             paths.remove_tree(folder)
         removed += len(jobs)
     runtime.remove_unused()
     return removed
-
-
-def _remember(sweep: str, succeeded: Collection[int]) -> None:
-    """Note the successes, so that no point runs again only because its record has gone."""
-    for found in sweep_records.every() if sweep else ():
-        if found.name == sweep:
-            with sweep_records.editing(found.name, found.root) as record:
-                for jobs in record.points.values():
-                    jobs.update(
-                        {
-                            point: sweep_records.PRUNED
-                            for point, job_id in jobs.items()
-                            if job_id in succeeded
-                        }
-                    )
-                sweep_records.write(record)

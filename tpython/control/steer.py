@@ -81,7 +81,7 @@ def wait(selection: JobSelection | None) -> Waited:
         while more := _unfinished():  # Jobs may submit others.
             job_ids += _wait(more)
     else:
-        job_ids = _wait(selection.ids("wait"))
+        job_ids = _wait(selection.ids("wait", to_judge=True))
     failed = list(islice(filter(actions.exit_code, actions.current(job_ids)), 10))
     for job in failed:
         text.say(job.closing_line)

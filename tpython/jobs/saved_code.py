@@ -6,13 +6,13 @@ import os
 import re
 from contextlib import suppress
 
-from tpython.base import files, store
+from tpython.base import files, store, typed_json
 from tpython.base.errors import TpythonError
 from tpython.jobs import records, submissions
 from tpython.jobs.records import Job
 from tpython.jobs.submissions import Submission
 from tpython.model import Workspace
-from tpython.workspace import kinds, snapshot
+from tpython.workspace import in_place, kinds, snapshot
 
 _SHORT_DIFF = 32 << 10
 _POINT_NAME = r"_[0-9a-f]{10}\b"  # Its end.
@@ -27,9 +27,13 @@ def path_of(submission: Submission) -> str:
 
 def read(submission: Submission) -> dict[str, bytes]:
     """The files, by their path under the root. Raises FileNotFoundError if any has been pruned."""
-    if not (submission.workspace and submission.workspace.snapshot):
+    return files_of(submission.workspace)
+
+
+def files_of(workspace: Workspace | None) -> dict[str, bytes]:
+    if not (workspace and workspace.snapshot):
         raise FileNotFoundError
-    taken, contents = snapshot.read(submission.workspace.snapshot), {}
+    taken, contents = snapshot.read(workspace.snapshot), {}
     for name in taken.under_root():
         with open(taken.copy_of(name), "rb") as file:
             contents[name] = file.read()
@@ -69,27 +73,35 @@ def changed_since(submission: Submission) -> list[str]:
     return [name for name in dict.fromkeys(changed) if kinds.suffix(name) in endings]
 
 
+def workspace_of(job: Job) -> Workspace | None:
+    """The one that had the job's code."""
+    with suppress(store.UnreadableError):
+        return in_place.read(job.folder) or submissions.of(job).workspace
+    return None
+
+
+def note_own(job: Job, workspace: Workspace) -> None:
+    """For a job that runs other code than its submission's."""
+    store.write(f"{job.folder}/workspace.json", typed_json.encode(workspace))
+    identity(job)
+
+
 def identity(job: Job) -> str:
     """A short text that is equal for equal code. Empty if the job's code was not frozen."""
     with suppress(store.UnreadableError):
-        own = files.read_if_there(f"{job.folder}/code-id").decode()
-        return own or identity_of(submissions.of(job))
+        return identity_of(submissions.of(job)._replace(workspace=workspace_of(job)))
     return ""
 
 
 def identity_of(submission: Submission) -> str:
     """It is worked out once, and then outlives the code."""
-    if not (submission.workspace and (name := submission.workspace.snapshot)):
+    if not ((workspace := submission.workspace) and workspace.snapshot):
         return ""
-    if not (found := files.read_if_there(path := f"{submission.folder}/code-id-{name}").decode()):
-        found = _digest(name)
+    path = f"{submission.folder}/code-id-{workspace.snapshot}"
+    if not (found := files.read_if_there(path).decode()):
+        found = _digest(workspace.snapshot)
         files.attempt(store.write_bytes, path, found.encode())
     return found
-
-
-def note_own(job: Job, workspace: Workspace) -> None:
-    """For a job that runs other code than its submission's."""
-    store.write_bytes(f"{job.folder}/code-id", _digest(workspace.snapshot).encode())
 
 
 def _digest(snapshot_name: str) -> str:

@@ -4,15 +4,22 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from tpython.base import locks, paths, store, typed_json
 from tpython.base.errors import usage
 from tpython.config.settings import project_root
+from tpython.jobs.records import Job
+from tpython.model import Workspace
 
-PRUNED = 0  # Stands for the id of a job that succeeded, and whose record `clean` has removed.
+
+class LastFile(NamedTuple):
+    """A sweep's file as it last ran, and a digest of each command that this had."""
+
+    file: str = ""
+    commands: tuple[str, ...] = ()
 
 
 class SweepRecord(NamedTuple):
@@ -29,7 +36,23 @@ class SweepRecord(NamedTuple):
     servers: dict[str, dict[str, str | None]] = {}  # noqa: RUF012  # `editing` makes copies.
     # Each of those servers' store, as it was last seen.
     stores: dict[str, str] = {}  # noqa: RUF012
+    repeat: tuple[str, ...] = ()  # The keys of its [repeat].
+    metrics_from: str = ""
+    source: LastFile = LastFile()
+    # The jobs of points that the file no longer has, and of those whose inputs have changed.
     dropped: tuple[int, ...] = ()
+    outdated: tuple[int, ...] = ()
+
+    @property
+    def job_ids(self) -> set[int]:
+        return {job_id for jobs in self.points.values() for job_id in jobs.values()}
+
+    @property
+    def superseded(self) -> set[int]:
+        """The jobs with extra arguments whose point has since run again without."""
+        plain = self.points.get("", {})
+        pairs = (pair for jobs in self.points.values() for pair in jobs.items())
+        return {job_id for name, job_id in pairs if job_id < plain.get(name, job_id)}
 
     @property
     def other_servers(self) -> list[str]:
@@ -43,6 +66,15 @@ class SweepRecord(NamedTuple):
     def is_divided(self) -> bool:
         """Whether this store lacks some of its points."""
         return bool(self.other_servers or self.given_up)
+
+
+class KeptRow(NamedTuple):
+    """What stays of a point's job when `clean` removes it."""
+
+    job: Job
+    code: str
+    metrics: dict[str, Any]
+    workspace: Workspace | None = None
 
 
 def variant(extra: Sequence[str]) -> str:
@@ -70,6 +102,25 @@ def read(name: str, root: str) -> SweepRecord:
 
 def write(record: SweepRecord) -> None:
     store.write(_path(record.name, record.root), typed_json.encode(record), durable=True)
+
+
+def _rows_folder(record: SweepRecord) -> str:
+    return f"{_path(record.name, record.root)}.rows"
+
+
+def keep_rows(record: SweepRecord, rows: Iterable[KeptRow]) -> None:
+    """Also removes the rows that later runs have replaced. The caller is editing the record."""
+    folder, needed = paths.private(_rows_folder(record)), {f"{n}.json" for n in record.job_ids}
+    for row in rows:
+        store.write(f"{folder}/{row.job.id}.json", typed_json.encode(row), durable=True)
+    for name in set(os.listdir(folder)) - needed:
+        os.unlink(f"{folder}/{name}")
+
+
+def kept_rows(record: SweepRecord, job_ids: Iterable[int]) -> dict[int, KeptRow]:
+    folder = _rows_folder(record)
+    there = set(paths.names_in(folder))
+    return {n: store.load(KeptRow, f"{folder}/{n}.json") for n in job_ids if f"{n}.json" in there}
 
 
 @contextmanager

@@ -29,9 +29,10 @@ from tpython.servers.launch_server import Room
 from tpython.servers.send_code import ProjectCode
 from tpython.servers.ssh.connection import LostError
 from tpython.servers.take_share import Share
-from tpython.sweeps import points
+from tpython.sweeps import points, review
 from tpython.sweeps.points import Points
-from tpython.sweeps.submit import Order, Submitted, is_to_run
+from tpython.sweeps.review import PointState, Review
+from tpython.sweeps.submit import Order, Submitted, is_to_run, review_of
 
 _Key = TypeVar("_Key")
 
@@ -89,6 +90,20 @@ class _Divider:
         self.places = self._places(self.variant, self.held_by)
         # With extra arguments, such as --evaluate, a point needs the outputs of its plain run.
         self.plain = self._places("", self._ask_stores("")) if self.variant else {}
+        self.review: Review | None = None
+
+    def compare_with(self, order: Order, names: Sequence[str]) -> None:
+        """From now on, a success counts only if the point has not changed since."""
+        review.refuse_other_file(order.sweep, self.record)
+        earlier = {
+            name: self.held_by[place.store].points[name]
+            for name, place in self.places.items()
+            if place.store and name in self.held_by[place.store].points
+        }
+        self.review = review_of(order, self.record, earlier)
+        succeeded = (name for name in names if self.state_of(name) == "succeeded")
+        for name in review.no_longer_done(succeeded, self.review, aloud=True):
+            self.places[name] = _Place("missing", *self.places[name][1:])
 
     def _ask_stores(self, variant: str) -> dict[Server, Points]:
         name, root = self.record.name, self.record.root
@@ -106,12 +121,12 @@ class _Divider:
             if server_name is None:  # It was given up.
                 places[name] = _Place("missing")
             elif store := by_name.get(server_name) or self._store_of(server_name, by_id):
-                state, hostname = held_by[store].points.get(name, ("missing", ""))
+                state, hostname = held_by[store].points.get(name, PointState("missing"))[:2]
                 places[name] = _Place(state, store, hostname)
             else:
                 places[name] = _Place("silent", None, server_name)
         for store, answer in held_by.items():
-            for name, (state, hostname) in answer.points.items():
+            for name, (state, hostname, *_) in answer.points.items():
                 known = places.get(name)
                 counts = state in ("active", "succeeded")
                 if not known or (counts and known.state in ("missing", "braked")):
@@ -155,10 +170,9 @@ class _Divider:
 
         def forget(store: Server) -> None:
             held = self.held_by[store].points
-            if moved := [
-                n for n in held if owners.get(n, store).identity.store != store.identity.store
-            ]:
-                store.ask(points.forget, record.name, store.place_of(record.root), variant, moved)
+            moved = [n for n in held if owners.get(n, store).identity.store != store.identity.store]
+            root = store.place_of(record.root)
+            store.ask(points.forget, record.name, root, variant, moved, self.review)
 
         def submit_share(machine: Server) -> Submitted:
             own = [name for name in names if targets.get(name) is machine]
@@ -249,6 +263,7 @@ def run(servers: Servers, order: Order, host_word: str) -> SweepRun:
 
     with sweep_records.dividing(order.sweep.name, project_root(context.cwd)) as record:
         divider = _Divider(servers, record, order.extra, wanted)
+        divider.compare_with(order, names)
         machines = ask.one_per_machine(servers.reach(wanted))
         sample = RemoteLaunch(request, context, typed, beneath)
         rooms = launch_client.rooms_of(servers, sample, machines)
@@ -275,6 +290,7 @@ def run(servers: Servers, order: Order, host_word: str) -> SweepRun:
 def resume(servers: Servers, record: SweepRecord, options: Options, extra: list[str]) -> SweepRun:
     """Each point goes on where it was, from the specification and code that its store keeps."""
     sent = launch_client.without_server_names(options)
+    sent["env"] = tuple(map("=".join, resolve.variables(options.get("env", ())).items()))
 
     def submit(server: Server, share: Share) -> Submitted:
         call = partial(take_share.resume_points, share, sent, tuple(extra))

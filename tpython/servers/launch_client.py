@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 # Defaults that are about this machine. The server has its own.
 _OF_THE_MACHINE = ("gpus", "strip_gpus", "cpu_range", "allow_on_slurm")
 _USED_UP = ("host", "env", "workdir")
-_NAME_JOBS = ("after", "after_any", "reservation")
+_NAME_JOBS = ("after", "after_any", "reservation", "code")
 
 
 class RemoteLaunch:
@@ -65,8 +65,8 @@ class RemoteLaunch:
             origin="" if host.is_local else cwd,
             pythons=places.pythons(host),
             needs_python=bool(request.is_python or request.ddp),
-            activates=bool(request.conda_env or request.shell),
-            variables=_variables(request.env),
+            activates=bool(request.conda_env or request.shell or request.python),
+            variables=resolve.variables(request.env),
         )
         if not (code := with_code and self.code_for(host)):
             return setup
@@ -100,20 +100,12 @@ class RemoteLaunch:
         return "" if is_plain else real
 
 
-def _variables(names: Sequence[str]) -> dict[str, str]:
-    """The values for --env."""
-    for name in names:
-        if name not in os.environ:
-            raise usage(f"--env names {name}, which is not set here.", f"Run: export {name}=...")
-    return {name: os.environ[name] for name in names}
-
-
 def without_server_names(options: Options) -> Options:
     """The flags with `s2:14` as s2 would write it."""
     changed = {}
     for name in _NAME_JOBS:
         if words := [word.partition(":")[2] or word for word in _job_words(options, name)]:
-            changed[name] = words[0] if name == "reservation" else tuple(words)
+            changed[name] = tuple(words) if name.startswith("after") else words[0]
     return options | changed
 
 
@@ -123,7 +115,7 @@ def _job_words(options: Options, name: str) -> Sequence[str]:
 
 
 def beside_awaited(options: Options, hosts: list[Host]) -> list[Host]:
-    """Only the server of the jobs that --after and --reservation name can wait for them."""
+    """Only the server of the jobs that --after, --reservation and --code name has them."""
     for name in _NAME_JOBS:
         for word in _job_words(options, name):
             server = word.partition(":")[0] if ":" in word else "local"
@@ -381,7 +373,7 @@ def again(
     moves = typed.get("host", server.name) != server.name or typed.get("fresh_code")
     if not (moves or earlier.servers):
         beside_awaited(typed, [server.host])
-        sent, variables = without_server_names(typed), _variables(typed.get("env", ()))
+        sent, variables = without_server_names(typed), resolve.variables(typed.get("env", ()))
         call = partial(launch_server.run_again, earlier.id, sent, extra, variables)
         return partial(_again_there, server.host, call)
     # Nothing that a server says may pick our variables, or run a program here.

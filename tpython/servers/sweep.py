@@ -40,7 +40,7 @@ def resume(servers: Servers, options: Options, extra: list[str]) -> SweepRun:
         return _here(servers, stored.order_of(record, options, extra))
     from tpython.servers import divide_sweep
 
-    _refuse(options, "archive", "fresh_code")
+    _refuse(options, "archive", "fresh_code", "code")
     return divide_sweep.resume(servers, record, options, extra)
 
 
@@ -76,7 +76,7 @@ def _needs_others(record: SweepRecord, states: tuple[str, ...]) -> bool:
         return True
     if set(records.hosts()) <= set(protocol.reachable_hosts()) or len(ask.known()) == 1:
         return False
-    found = points.states_of([job for jobs in record.points.values() for job in jobs.values()])
+    found = (point for kind in record.points for point in points.states_of(record, kind).values())
     return any(point.hostname and point.state in states for point in found)
 
 

@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import io
 import os
+import re
 import tarfile
 import time
 from collections.abc import Sequence
 
 from tpython.base import store, text
 from tpython.command import shell
-from tpython.control import actions
-from tpython.jobs import notify, saved_code, submissions
-from tpython.jobs.records import Job
-from tpython.jobs.submissions import Submission
+from tpython.jobs import notify, saved_code, sweep_records
 from tpython.jobs.sweep_records import SweepRecord
-from tpython.sweeps import results
+from tpython.model import Workspace
+from tpython.sweeps import results, runs
+from tpython.sweeps.runs import TableRun
 from tpython.workspace import provenance
 from tpython.workspace.restore import VERSION_HEADER
 
 
 def pack(record: SweepRecord, kind: str) -> str:
     """Returns the new file's path. It holds no environment, and nothing that git ignores."""
-    jobs = list(actions.readable(record.current))
+    table = list(runs.of_ids(record.current, record))
     stem = f"{record.name.replace('/', '_')}-{time.strftime('%Y%m%d-%H%M%S')}"
     path, run = f"{stem}.tar.gz", record.runs[kind]
     with tarfile.open(path, "x:gz", pax_headers={VERSION_HEADER: str(store.VERSION)}) as bundle:
@@ -32,19 +32,12 @@ def pack(record: SweepRecord, kind: str) -> str:
             member.size, member.mtime = len(content), int(time.time())
             bundle.addfile(member, io.BytesIO(content))
 
-        add(os.path.basename(run["file"]), run["text"].encode())
-        add("results.csv", _results(record, jobs))
-        by_root = {
-            own.workspace.root: own
-            for own in submissions.read(run["submission"]).with_each_workspace()
-            if own.workspace
-        }
-        for root, own in by_root.items():
-            # With several projects, each stands where it does below their common folder.
-            folder = os.path.relpath(root, os.path.commonpath(list(by_root)))
-            for name, content in _code(own).items():
-                add(os.path.normpath(f"code/{folder}/{name}"), content)
-        for job in jobs:
+        add(re.sub(r"\.py$", ".toml", os.path.basename(run["file"])), run["text"].encode())
+        add("results.csv", _results(record, table))
+        for folder, workspace in _folders_of_code(record, table).items():
+            for name, content in _code(workspace).items():
+                add(os.path.normpath(f"{folder}/{name}"), content)
+        for job in (each.job for each in table if each.kept_metrics is None):
             if os.path.isfile(job.log):
                 with open(job.log, "rb") as log:
                     bundle.addfile(
@@ -53,13 +46,28 @@ def pack(record: SweepRecord, kind: str) -> str:
     return path
 
 
-def _code(submission: Submission) -> dict[str, bytes]:
-    workspace = submission.workspace
+def _folders_of_code(record: SweepRecord, table: Sequence[TableRun]) -> dict[str, Workspace]:
+    """Where each code goes. If a project has several, each is in a folder named by its id."""
+    kept, found = sweep_records.kept_rows(record, record.current), {}
+    for run in sorted(table, key=lambda run: run.job.id):
+        row = kept.get(run.job.id)
+        if workspace := row.workspace if row else saved_code.workspace_of(run.job):
+            found[workspace.root, run.code] = workspace
+    roots, folders = {root for root, _ in found}, {}
+    for (root, code), workspace in found.items():
+        top = f"code/{code}" if len(found) > len(roots) else "code"
+        # With several projects, each stands where it does below their common folder.
+        folders[f"{top}/{os.path.relpath(root, os.path.commonpath(list(roots)))}"] = workspace
+    return folders
+
+
+def _code(workspace: Workspace) -> dict[str, bytes]:
     try:
-        code = saved_code.read(submission)
+        code = saved_code.files_of(workspace)
     except FileNotFoundError:
+        text.say("the archive lacks some points' code, which is no longer kept.")
         return {}
-    shown = set(code) - provenance.ignored(workspace.root, code) if workspace else set()
+    shown = set(code) - provenance.ignored(workspace.root, code)
     if code and not shown:
         text.say("the archive holds no code: git ignores all of it, or cannot say what it ignores.")
     for name in shown:
@@ -68,15 +76,16 @@ def _code(submission: Submission) -> dict[str, bytes]:
     return {name: code[name] for name in sorted(shown)}
 
 
-def _results(record: SweepRecord, jobs: Sequence[Job]) -> bytes:
-    rows = list(results.rows(jobs, record.metrics))
+def _results(record: SweepRecord, table: Sequence[TableRun]) -> bytes:
+    jobs = [run.job for run in table]
     header = ["point", "job", "state", "exit_code", "seconds", "peak_gpu_mem_mib", "arguments"]
     cells = (
         [
             *(job.point, job.id, job.state, job.exit_code, row.seconds, job.peak_gpu_mem),
             shell.join([*filter(None, [job.request.target]), *job.request.args]),
-            *row.metrics.values(),
+            *map((run.kept_metrics or row.metrics).get, row.metrics),
+            run.code,
         ]
-        for job, row in zip(jobs, rows, strict=True)
+        for job, run, row in zip(jobs, table, results.rows(jobs, record.metrics), strict=True)
     )
-    return os.fsencode(results.as_csv([[*header, *record.metrics], *cells]))
+    return os.fsencode(results.as_csv([[*header, *record.metrics, "code"], *cells]))

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import json
+import os
 import re
 import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -17,9 +20,9 @@ from tpython.config.flags import Options
 from tpython.sweeps import command_list, grid
 from tpython.sweeps.grid import Float, Overrides, Values
 
-_AXES = ("grid", "range", "random")
+_AXES = ("grid", "range", "random", "repeat")
 _KEYS = (
-    *("command", "completed_flag", "arg_style", "metrics", "samples", "seed"),
+    *("command", "completed_flag", "arg_style", "metrics", "metrics_from", "samples", "seed"),
     *("launch", *_AXES, "exclude", "include"),
 )
 _PLACEHOLDER = r"(?<!\$)\{([^{}\s]+)\}"
@@ -40,9 +43,23 @@ class Sweep(NamedTuple):
     name: str
     points: Callable[[], Iterator[Point]]  # Made anew each time, since there may be 100,000.
     launch: Options
+    file: str
+    # The same without --only, and as its file gives it: plain, and with each collection.
+    forms: Callable[[], list[Sweep]] = list
+    command: str = ""  # A digest of it.
+    has_sets: bool = False
     completed_flag: str = ""
     advice: str = ""  # For when its points run side by side.
     metrics: tuple[str, ...] = ()
+    metrics_from: str = ""
+    repeat: tuple[str, ...] = ()
+    collection: str = ""
+
+
+def for_script(script: str, name: str) -> str:
+    """The file that `sweep SCRIPT.py` stands for."""
+    name_text, script_text = (json.dumps(word, ensure_ascii=False) for word in (name, script))
+    return f"name = {name_text}\ncommand = [{script_text}]\n"
 
 
 def read(text: str, path: str, overrides: Overrides) -> Sweep:
@@ -50,7 +67,7 @@ def read(text: str, path: str, overrides: Overrides) -> Sweep:
     stem = stem if dot and stem else ending
     is_toml = ending.lower() == "toml" or re.search(r"(?m)^command\s*=\s*[\[\"']", text)
     sweep = (
-        _from_toml(text, path, stem, overrides)
+        _from_toml(Table(path, parse_toml(text, path, Float)), stem, overrides)
         if is_toml
         else _from_lines(text, path, stem, overrides)
     )
@@ -63,10 +80,10 @@ def read(text: str, path: str, overrides: Overrides) -> Sweep:
 
 
 def _from_lines(text: str, path: str, stem: str, overrides: Overrides) -> Sweep:
-    if overrides.collection or overrides.sets or overrides.only:
+    if overrides.collection or overrides.sets or overrides.only or overrides.arg_style:
         raise usage(
             f"{path} is a list of commands, with no grid.",
-            "Leave out --collection, --set and --only.",
+            "Leave out --collection, --set, --only and --arg_style.",
         )
     seen: Counter[str] = Counter()
     points = {}
@@ -80,12 +97,21 @@ def _from_lines(text: str, path: str, stem: str, overrides: Overrides) -> Sweep:
         for name, command in points.items():
             yield Point(name, {"kind": "each", "args": (command,)}.copy)
 
-    return Sweep(stem, made, {})
+    return Sweep(stem, made, {}, os.path.abspath(path))
 
 
-def _from_toml(text: str, path: str, stem: str, overrides: Overrides) -> Sweep:
-    table = _chosen(Table(path, parse_toml(text, path, Float)), overrides.collection)
-    style = table.get("arg_style", str, "flags")
+def _forms(whole: Table, stem: str, overrides: Overrides) -> list[Sweep]:
+    forms = [_from_toml(whole, stem, overrides._replace(only=()))]
+    for collection in ("", *whole.table("collections").data):
+        with suppress(TpythonError):  # It is reported when it is run.
+            plain = Overrides(collection, arg_style=overrides.arg_style)
+            forms.append(_from_toml(whole, stem, plain))
+    return forms
+
+
+def _from_toml(whole: Table, stem: str, overrides: Overrides) -> Sweep:
+    table, path = _chosen(whole, overrides.collection), whole.path
+    style = overrides.arg_style or table.get("arg_style", str, "flags")
     if style not in ("flags", "equals", "hydra"):
         raise table.wrong("arg_style", '"flags", "equals" or "hydra"')
     command = _command(table)
@@ -115,7 +141,21 @@ def _from_toml(text: str, path: str, stem: str, overrides: Overrides) -> Sweep:
     metrics = table.items("metrics", str)
     if not all(metric and metric.isprintable() for metric in metrics):
         raise table.wrong("metrics", 'a list of names, as in ["val_loss"]')
-    return Sweep(name, points, launch, table.get("completed_flag", str, ""), advice, metrics)
+    return Sweep(
+        name,
+        points,
+        launch,
+        os.path.abspath(path),
+        forms=partial(_forms, whole, stem, overrides),
+        command=grid.digest([command, style]),
+        has_sets=bool(overrides.sets),
+        completed_flag=table.get("completed_flag", str, ""),
+        advice=advice,
+        metrics=metrics,
+        metrics_from=table.get("metrics_from", str, ""),
+        repeat=grid.repeat_keys(table),
+        collection=overrides.collection,
+    )
 
 
 def _joined(value: grid.Value) -> str:

@@ -37,11 +37,14 @@ class Overrides(NamedTuple):
     only: tuple[tuple[str, str], ...] = ()
     extra: tuple[str, ...] = ()
     shell: str = "bash"
+    arg_style: str = ""
 
 
 def choice_of(options: Options, extra: Sequence[str]) -> Overrides:
     chosen = (options.get("collection", ""), options.get("set", ()), options.get("only", ()))
-    return Overrides(*chosen, tuple(extra), options.get("shell", "bash"))
+    return Overrides(
+        *chosen, tuple(extra), options.get("shell", "bash"), options.get("arg_style", "")
+    )
 
 
 def word_of(table: Table, key: str, value: Any) -> str:
@@ -115,10 +118,13 @@ def expand(table: Table, overrides: Overrides) -> tuple[set[str], Callable[[], I
     """The keys, and a function that goes through the points' values."""
     axes, ranges = _axes(table.table("grid")), _ranges(table.table("range"))
     random = _distributions(table.table("random"))
-    for key, times in Counter([*axes, *ranges, *random]).items():
+    repeat = _axes(table.table("repeat"))
+    for key, times in Counter([*axes, *ranges, *random, *repeat]).items():
         if times > 1:
-            cause = f"{table.path}: {key} is in more than one of [grid], [range] and [random]."
-            raise usage(cause, "Keep one of them.")
+            tables = "[grid], [range], [random] and [repeat]"
+            raise usage(
+                f"{table.path}: {key} is in more than one of {tables}.", "Keep one of them."
+            )
     axes |= ranges
     samples, seed = table.get("samples", int, 0), table.get("seed", int, 0)
     if "samples" in table.data and samples < 1:
@@ -137,13 +143,15 @@ def expand(table: Table, overrides: Overrides) -> tuple[set[str], Callable[[], I
     for key, typed in overrides.sets:
         # The file's spelling of the same number keeps the point's name.
         forced.setdefault(key, []).append(
-            next((v for v in axes.get(key, ()) if _same(v, typed)), typed)
+            next((v for v in (axes | repeat).get(key, ()) if _same(v, typed)), typed)
         )
+    repeat = {key: forced.pop(key, values) for key, values in repeat.items()}
     axes |= forced
     random = {key: spread for key, spread in random.items() if key not in forced}
-    refuse_huge((samples or math.prod(map(len, axes.values()))) + len(includes), table.path)
+    count = (samples or math.prod(map(len, axes.values()))) + len(includes)
+    refuse_huge(count * math.prod(map(len, repeat.values())), table.path)
     excludes = [_axes(entry) for entry in table.tables("exclude")]
-    for key in {key for exclude in excludes for key in exclude}.difference(axes):
+    for key in {key for exclude in excludes for key in exclude}.difference(axes, repeat):
         raise usage(
             f"{table.path}: exclude.{key} is no key of the grid.",
             did_you_mean(key, axes, 0).strip(),
@@ -151,19 +159,30 @@ def expand(table: Table, overrides: Overrides) -> tuple[set[str], Callable[[], I
 
     def excluded(values: Mapping[str, Value]) -> bool:
         return any(
-            rule and all(any(_same(values[key], one) for one in rule[key]) for key in rule)
+            rule
+            and all(
+                any(key in values and _same(values[key], one) for one in rule[key]) for key in rule
+            )
             for rule in excludes
         )
 
-    def every() -> Iterator[Values]:
+    def chosen() -> Iterator[Values]:
         if samples and has_axes:
             for drawn in drawing.draw(axes, random, samples, seed, lambda v: not excluded(v)):
                 yield {key: Float(v) if key in random else v for key, v in drawn.items()}
         elif has_axes or not includes:
-            yield from (values for values in _product(axes) if not excluded(values))
-        yield from (values | more for values in includes for more in _product(forced))
+            yield from _product(axes)
 
-    return {*axes, *random, *(key for values in includes for key in values)}, every
+    def every() -> Iterator[Values]:
+        repeated = (values | more for values in chosen() for more in _product(repeat))
+        yield from (values for values in repeated if not excluded(values))
+        yield from (values | more for values in includes for more in _product(forced | repeat))
+
+    return {*axes, *random, *repeat, *(key for values in includes for key in values)}, every
+
+
+def repeat_keys(table: Table) -> tuple[str, ...]:
+    return tuple(_axes(table.table("repeat")))
 
 
 def _product(axes: Mapping[str, Sequence[Value]]) -> Iterator[Values]:

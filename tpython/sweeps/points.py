@@ -4,25 +4,21 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from tpython.backends import protocol
 from tpython.control import actions
 from tpython.control.listing import SweepSummary, summary_of_sweep
 from tpython.control.steer import Changed
-from tpython.jobs import lifecycle, records, submissions, sweep_records
-from tpython.jobs.sweep_records import SweepRecord
+from tpython.jobs import lifecycle, records, saved_code, submissions, sweep_records
+from tpython.jobs.records import Job
+from tpython.jobs.sweep_records import KeptRow, SweepRecord
 from tpython.sweeps import results
 from tpython.sweeps.results import PointResult
+from tpython.sweeps.review import PointState, Review
 
 MOST_ROWS = 60
-
-
-class PointState(NamedTuple):
-    """It is missing, succeeded, active, or braked: held since the first points all failed."""
-
-    state: str
-    hostname: str = ""  # Of its job's machine, if that is another.
 
 
 class Points(NamedTuple):
@@ -38,16 +34,58 @@ class Progress(NamedTuple):
     succeeded: bool = False
 
 
-def states_of(job_ids: Sequence[int | None]) -> list[PointState]:
-    found: dict[int | None, PointState] = {sweep_records.PRUNED: PointState("succeeded")}
-    for job in actions.readable(filter(None, job_ids)):
-        state = "succeeded" if job.succeeded else "missing"
+def states_of(record: SweepRecord, variant: str) -> dict[str, PointState]:
+    names = {job_id: name for name, job_id in record.points.get(variant, {}).items()}
+    found = dict.fromkeys(names.values(), PointState("missing"))
+    kept, superseded = sweep_records.kept_rows(record, names), record.superseded
+    for job in chain((row.job for row in kept.values()), actions.readable(names)):
+        state = "succeeded" if job.succeeded and job.id not in superseded else "missing"
         if not job.finished and records.is_active(job):
             braked = job.state == "held" and submissions.has_braked(job.submission)
             state = "braked" if braked else "active"
-        is_here = job.host in protocol.reachable_hosts()
-        found[job.id] = PointState(state, "" if is_here else job.host)
-    return [found.get(job_id, PointState("missing")) for job_id in job_ids]
+        host = "" if job.id in kept or job.host in protocol.reachable_hosts() else job.host
+        replaces = job.replaces and not job.succeeded
+        found[names[job.id]] = PointState(state, host, dict(job.inputs), replaces)
+    return found
+
+
+def reviewed(record: SweepRecord, variant: str, review: Review) -> SweepRecord:
+    """The record with what a run has found. Dropped points that failures have held are ended."""
+    jobs = record.points.get(variant, {})
+
+    def ids_of(names: Iterable[str]) -> set[int]:
+        return {jobs[name] for name in names if name in jobs}
+
+    outdated = record.job_ids if review.all_others_changed else {*record.outdated} & record.job_ids
+    outdated = (outdated | ids_of(review.changed)) - ids_of(review.same)
+    dropped = sorted(ids_of(review.dropped))
+    held = (job for job in actions.readable(dropped) if job.state == "held")
+    braked = [job.id for job in held if submissions.has_braked(job.submission)]
+    withdraw(braked, "no longer a point of the sweep")
+    return record._replace(
+        source=review.source,
+        metrics=review.metrics,
+        metrics_from=review.metrics_from,
+        repeat=review.repeat,
+        dropped=tuple(dropped),
+        outdated=tuple(sorted(outdated)),
+    )
+
+
+def keep_rows(sweep: str, jobs: Sequence[Job]) -> None:
+    """Store the rows of these jobs, so that their points stay done when the jobs are removed."""
+    for found in sweep_records.every():
+        if found.name == sweep:
+            with sweep_records.editing(found.name, found.root) as record:
+                latest = record.job_ids
+                own = [job for job in jobs if job.id in latest]
+                rows = (
+                    KeptRow(
+                        job, saved_code.identity(job), row.metrics, saved_code.workspace_of(job)
+                    )
+                    for job, row in zip(own, results.rows(own, record.metrics), strict=True)
+                )
+                sweep_records.keep_rows(record, rows)
 
 
 def _folder(root: str) -> str:
@@ -57,8 +95,7 @@ def _folder(root: str) -> str:
 def read(name: str, root: str, variant: str) -> Points:
     """The lock waits out a submission that is under way."""
     with sweep_records.editing(name, _folder(root)) as record:
-        jobs = record.points.get(variant, {})
-        return Points(dict(zip(jobs, states_of(list(jobs.values())), strict=True)))
+        return Points(states_of(record, variant))
 
 
 def withdraw(job_ids: Iterable[int], reason: str) -> None:
@@ -72,17 +109,23 @@ def withdraw(job_ids: Iterable[int], reason: str) -> None:
                 owned.move("killed", reason)
 
 
-def forget(name: str, root: str, variant: str, names: list[str]) -> Changed:
-    """Forget the points that another store now has. One that runs here is left to finish."""
-    with sweep_records.editing(name, _folder(root)) as record:
+def forget(name: str, root: str, variant: str, names: list[str], review: Review | None) -> Changed:
+    """Note a review, and forget the points that another store now has, unless they run here."""
+    with sweep_records.editing(name, _folder(root)) as before:
+        record = reviewed(before, variant, review) if review else before
         jobs = record.points.get(variant, {})
         moved = {point: jobs[point] for point in names if point in jobs}
-        withdraw(filter(None, moved.values()), "moved to another server")
+        withdraw(moved.values(), "moved to another server")
         active = set(records.all_active())
         for point, job_id in moved.items():
             if job_id not in active:
-                del jobs[point]
-        sweep_records.write(record._replace(current=tuple(filter(None, jobs.values()))))
+                # Its runs with extra arguments needed the outputs of the plain one.
+                for own in [jobs] if variant else record.points.values():
+                    if own.get(point) not in active:
+                        own.pop(point, None)
+        if moved:
+            record = record._replace(current=tuple(jobs.values()))
+        sweep_records.write(record)
     return Changed(len(moved))
 
 

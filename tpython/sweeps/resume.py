@@ -43,7 +43,7 @@ def order_of(
     order = order._replace(typed=typed, here=run.get("here", ""), envs=_environments(submission))
     if share and "max_parallel" not in options:
         order = order._replace(max_parallel=submission.max_parallel)
-    if options.get("fresh_code"):
+    if options.get("fresh_code") or options.get("code"):
         return order
     saved = _saved_code(submission)
     return order._replace(saved=next(iter(saved), None), other_saved=tuple(saved[1:]))

@@ -5,26 +5,28 @@ from __future__ import annotations
 import glob
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import chain
 from typing import NamedTuple
 
-from tpython.base import paths, store, text
+from tpython.base import paths, secrets, store, text
 from tpython.base.errors import usage
 from tpython.config import flags
 from tpython.config.flags import Options
 from tpython.config.settings import project_root
-from tpython.control.submit import SweepOptions, spec_of, submit
+from tpython.control.submit import SweepOptions, code_of, spec_of, submit
 from tpython.jobs import notify, saved_code, submissions, sweep_records
 from tpython.jobs.submissions import Submission
 from tpython.jobs.sweep_records import SweepRecord
 from tpython.launch import resolve
 from tpython.launch.resolve import EnvKey
 from tpython.model import Context, Env, JobSpec, Request, Workspace
-from tpython.sweeps import changed_flags, file, grid, points
+from tpython.sweeps import changed_flags, file, grid, inputs, points, review
 from tpython.sweeps.file import Point, Sweep
+from tpython.sweeps.inputs import Inputs
+from tpython.sweeps.review import PointState, Review
 
 _PER_POINT = ("args", "name", "log_file", "gpus_at")
 # Flags of one run, which `--resume` does not repeat.
@@ -41,6 +43,7 @@ _NOT_STORED = (
     "notify",
     "workdir",
     "fresh_code",
+    "code",
     "host",
     "env",
 )
@@ -147,9 +150,38 @@ def _request_of(point: Point, spec: JobSpec, own: Options, order: Order) -> Requ
     return request._replace(name=name, log_file=log_file)
 
 
+def review_of(order: Order, record: SweepRecord, earlier: Mapping[str, PointState]) -> Review:
+    reader = _reader(order, record)
+    return review.of(order.sweep, record, earlier, reader, _inputs_function(order, reader))
+
+
+def _reader(order: Order, record: SweepRecord) -> inputs.InputReader:
+    saved = [order.saved, *order.other_saved] if order.saved else []
+    word = flags.overlay(order.sweep.launch, order.typed).get("code")
+    if word and ":" not in word:
+        saved = [code_of(word, record.root)]
+    return inputs.InputReader(record.root, saved, record.job_ids)
+
+
+def _inputs_function(order: Order, reader: inputs.InputReader) -> Callable[[Point], Inputs]:
+    """Unlike `specs`, it loads no environment, and also serves a point for another server."""
+    place_of = cache(lambda workdir: resolve.directory_and_settings(workdir, order.here))
+
+    def inputs_of(point: Point) -> Inputs:
+        own = point.options()
+        given = flags.overlay(order.defaults or {}, order.sweep.launch, own, order.typed)
+        cwd, config = place_of(given.get("workdir", ""))
+        request = flags.changed(Request(), config.launch | given)
+        found = reader.of(request, cwd, dict(point.values), order.extra)
+        return found | {"--env": sweep_records.digest(*secrets.hide_words(own.get("env", ())))}
+
+    return inputs_of
+
+
 def run(order: Order) -> Submitted:
     """Submit the points that are still to run."""
-    all_names, kind = [p.name for p in order.sweep.points()], sweep_records.variant(order.extra)
+    sweep, kind = order.sweep, sweep_records.variant(order.extra)
+    all_names = [point.name for point in sweep.points()]
     names = [name for name in all_names if order.only is None or name in order.only]
     if not names:
         return Submitted(order.root, 0, 0, 0, 0)
@@ -157,39 +189,68 @@ def run(order: Order) -> Submitted:
     every = specs(order, lambda name: name in todo)
     first = next(every)  # The sweep belongs to its first point's project.
     root = order.root or project_root(first.context.cwd)
-    place = {
+    given = order.given | {
         "here": order.here or resolve.current_directory(),
         "workdir": order.typed.get("workdir", ""),
     }
-    with sweep_records.editing(order.sweep.name, root) as record:
-        jobs = record.points.setdefault(kind, {})
-        found = dict(zip(names, points.states_of([jobs.get(name) for name in names]), strict=True))
-        counts = Counter(point.state for point in found.values())
-        todo = {name for name in names if is_to_run(found[name].state, again=order.again)}
-        stale = [jobs[name] for name in names if found[name].state == "braked"]
-        if active := [jobs[name] for name in names if found[name] == points.PointState("active")]:
-            given = flags.overlay(order.sweep.launch, order.typed)
-            changed_flags.apply(order.sweep.name, active, first, given, order.max_parallel)
+    # A share's review has been sent here already, and a stored file may be an earlier one.
+    is_todays_file = order.only is None and order.envs is None
+    with sweep_records.editing(sweep.name, root) as record:
+        if is_todays_file:
+            review.refuse_other_file(sweep, record)
+        jobs, earlier = record.points.setdefault(kind, {}), points.states_of(record, kind)
+        found = review_of(order, record, earlier)
+        now = {name: earlier.get(name, PointState("missing")) for name in names}
+        succeeded = (name for name in names if now[name].state == "succeeded")
+        undone = review.no_longer_done(succeeded, found, aloud=order.only is None)
+        now |= dict.fromkeys(undone, PointState("missing"))
+        counts = Counter(point.state for point in now.values())
+        todo = {name for name in names if is_to_run(now[name].state, again=order.again)}
+        stale = [jobs[name] for name in names if now[name].state == "braked"]
+        if active := [jobs[n] for n in names if now[n].state == "active" and not now[n].hostname]:
+            launch = flags.overlay(sweep.launch, order.typed)
+            changed_flags.apply(sweep.name, active, first, launch, order.max_parallel)
         if not order.saved and counts["succeeded"] and not order.again:
             _mention_changes(record, kind)
+        latest = points.reviewed(record, kind, found) if is_todays_file else record
 
         def write(submission: Submission | None = None) -> None:
             if submission:
                 if order.on_commit:
                     order.on_commit(submission)
                 jobs.update(zip((n for n in names if n in todo), submission.ids, strict=True))
-                record.runs[kind] = order.given | place | {"submission": submission.token}
+                record.runs[kind] = given | {"submission": submission.token}
+            elif kind in record.runs and is_todays_file:
+                record.runs[kind] |= given
             current = tuple(filter(None, map(jobs.get, all_names)))
-            sweep_records.write(record._replace(current=current, metrics=order.sweep.metrics))
+            sweep_records.write(latest._replace(current=current))
 
         first_id = 0
         if todo:
             fresh = chain([first], every) if first.point in todo else every
-            first_id = _submit(order, first, fresh, len(todo), write)
+            replacing = undone | {name for name in todo if now[name].replaces}
+            described = _described(order, record, fresh, replacing)
+            first_id = _submit(order, first, described, len(todo), write)
             points.withdraw(stale, "replaced by a later run of the sweep")
         else:
             write()
     return Submitted(root, first_id, len(todo), counts["succeeded"], counts["active"])
+
+
+def _described(
+    order: Order, record: SweepRecord, todo: Iterable[JobSpec], replacing: Container[str]
+) -> Iterator[JobSpec]:
+    """Add what a point's record says of it."""
+    inputs_of, rest = _inputs_function(order, _reader(order, record)), order.sweep.points()
+    for spec in todo:
+        point = next(point for point in rest if point.name == spec.point)
+        fields = {
+            "collection": order.sweep.collection,
+            "extra_args": order.extra,
+            "inputs": tuple(inputs_of(point).items()),
+            "replaces": point.name in replacing,
+        }
+        yield spec._replace(of_point=fields)
 
 
 def is_to_run(state: str, *, again: bool) -> bool:
@@ -217,7 +278,8 @@ def _submit(
     completed_flag = "" if order.extra or order.again else order.sweep.completed_flag
     if completed_flag and first.request.kind == "each":
         raise usage("completed_flag does not work with exec --each.", "Remove one of them.")
-    job = submit(todo, SweepOptions(name, count, order.max_parallel, completed_flag, on_commit)).job
+    options = SweepOptions(name, count, order.max_parallel, completed_flag, on_commit)
+    job = submit(todo, options._replace(metrics_from=order.sweep.metrics_from)).job
     body = f"{text.count(count, 'point')} from {paths.hostname()}."
     notify.send(context.notify, context.env, f"tpython: sweep {name} submitted", body, job.log)
     return job.id
