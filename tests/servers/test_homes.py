@@ -134,6 +134,20 @@ def test_a_sweep_goes_on_after_a_server_has_lost_its_power(site):
     assert site.counts() == {"succeeded": 6}
 
 
+@pytest.mark.parametrize("layout", SHARED)
+def test_one_job_of_a_server_without_power_is_given_up_by_another(site):
+    me = site.me
+    me.run("--host", "s2", "--queue", "hold.py")
+    me.reaches("s2:1", "running")
+    site.servers["s2"].power_off()
+    job = "1" if site.is_on_s1 else "s1:1"
+    assert "--force" in me.refused("kill", job, code=125)
+    if not site.is_on_s1:
+        assert "shares the home of s2" in me.refused("kill", "s2:1", "--force", code=125)
+    assert "gave up 1 job" in me.run("kill", job, "--force").stderr
+    assert me.job(job)["state"] == "lost"
+
+
 def test_a_plain_sweep_is_the_same_sweep_on_every_server(site):
     me, on_s2 = site.me, LoggedIn(site.servers["s2"])
     me.run(*SWEEP)

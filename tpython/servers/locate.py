@@ -73,7 +73,10 @@ class LocatedJobs:
                 count += given_up
                 del errors[name]
             else:
-                fix = f"Only {name} has records of those jobs, so there is nothing to give up here."
+                fix = (
+                    "This machine has no record of those jobs, so it has none to give up. If "
+                    f"another server shares the home of {name}, put its name before the ID."
+                )
                 errors[name] = TpythonError(errors[name].cause, fix)
         return count
 

@@ -28,6 +28,11 @@ _BEAT = 0.25
 _T = TypeVar("_T")
 
 
+class _Pipe(NamedTuple):
+    reader: int
+    writer: int
+
+
 class Caller:
     """The child's line to the tpython that asks."""
 
@@ -60,9 +65,9 @@ def serve(handle: Callable[[Caller], int]) -> int:
         return 0
     with suppress(PermissionError):
         os.setsid()
-    pipes = [os.pipe() for _ in range(5)]
-    theirs = {0: pipes[0][0], 1: pipes[1][1], 2: pipes[2][1]}
-    is_stderr, master = {pipes[1][0]: False, pipes[2][0]: True}, -1
+    pipes = stdin, stdout, stderr, requests, answers = [_Pipe(*os.pipe()) for _ in range(5)]
+    theirs = {0: stdin.reader, 1: stdout.writer, 2: stderr.writer}
+    is_stderr, master = {stdout.reader: False, stderr.reader: True}, -1
     if login.joined:  # Two pipes into one file would change the order of lines.
         theirs[2] = theirs[1]
     if login.terminal and (pty := terminal.open_like(login.terminal)):
@@ -71,14 +76,15 @@ def serve(handle: Callable[[Caller], int]) -> int:
         is_stderr[master := pty.master] = 1 not in pty.stands_for
     signals.hold_back()
     if child := os.fork():
-        os.close(pipes[3][0])
+        os.close(requests.reader)
         with suppress(OSError):
-            _Relay(child, reader, pipes[0][1], pipes[3][1], master).run(is_stderr, pipes[4][0])
+            relay = _Relay(child, reader, stdin.writer, requests.writer, master)
+            relay.run(is_stderr, answers.reader)
         with suppress(ProcessLookupError):
             _hang_up(child)
         return 0
     _become_foreground(theirs, master)
-    kept = (pipes[3][0], pipes[4][1])
+    kept = (requests.reader, answers.writer)
     for fd in {*(fd for pipe in pipes for fd in pipe), *theirs.values(), master} - {*kept, -1}:
         os.close(fd)
     return handle(Caller(login, *kept))
