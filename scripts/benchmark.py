@@ -15,10 +15,10 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 from bed import simgpu
 from bed.lab import BIN, REPOSITORY, Lab, User
-from benchmarks import freezing, launching, queueing, servers, training, watching
+from benchmarks import freezing, launching, queueing, servers, sharing, training, watching
 from benchmarks.measure import Result
 
-GROUPS = (launching, freezing, queueing, training, watching, servers)
+GROUPS = (launching, freezing, queueing, sharing, training, watching, servers)
 BENCHMARKS = {run.__name__: run for group in GROUPS for run in group.ALL}
 BESIDE_THE_RELEASE = {*launching.ALL, *freezing.ALL, *queueing.ALL, training.ranks}
 

@@ -28,7 +28,7 @@ GPUS = 4
 # Each job locks one of its GPUs' seats, of which a packed GPU has two. The kernel drops a lock
 # only when its process has gone, so finding no seat means that the GPU was overbooked.
 JOB = """\
-echo "$USER-$TPYTHON_JOB_ID" >>"$1/ran"
+echo "$USER-$TPYTHON_JOB_ID $TPYTHON_ATTEMPT" >>"$1/ran"
 for gpu in ${CUDA_VISIBLE_DEVICES//,/ }; do
     got=0
     for seat in a b; do
@@ -36,7 +36,12 @@ for gpu in ${CUDA_VISIBLE_DEVICES//,/ }; do
     done
     ((got == $2)) || echo "$USER-$TPYTHON_JOB_ID on GPU $gpu" >>"$1/overbooked"
 done
+if [[ $4 == saves ]]; then
+    trap 'echo "$USER-$TPYTHON_JOB_ID $PPID" >>"$1/saving"; sleep 0.2; exit 0' TERM
+    ((TPYTHON_ATTEMPT == 1)) && for _ in {1..8}; do sleep 0.1; done
+fi
 sleep "$3"
+echo "$USER-$TPYTHON_JOB_ID" >>"$1/done"
 """
 
 
@@ -49,11 +54,14 @@ class Soak:
         self.marks.mkdir()
         for name in (
             "ran",
+            "done",
+            "saving",
             "overbooked",
             *(f"{gpu}{seat}" for gpu in range(GPUS) for seat in "ab"),
         ):
             (self.marks / name).touch()
             (self.marks / name).chmod(0o666)
+        self.saving, self.killed_saving = (self.marks / "saving").open(), dict[str, int]()
         for user in self.users:
             user.env["USER"] = user.name
             user.write("job.sh", JOB)
@@ -84,23 +92,47 @@ class Soak:
         if guards:
             self.kill("keepers", self.random.choice(guards).pid)
 
+    def kill_keepers_that_give_way(self) -> None:
+        """Half of those whose jobs have begun to save. Such a job must start again."""
+        for line in self.saving.readlines():
+            job, parent = line.split()
+            with suppress(psutil.Error, OSError, ValueError):
+                name, _, number = job.partition("-")
+                (user,) = (user for user in self.users if user.name == name)
+                record = user.record(number)
+                is_its_keeper = record.get("gives_way_by") and record.get("pid") == int(parent)
+                if is_its_keeper and self.random.random() < 0.5:
+                    psutil.Process(int(parent)).kill()
+                    self.kills["keepers giving way"] += 1
+                    self.killed_saving[job] = record["attempts"]
+
+    def has_room(self, running: list, most_unfinished: int = 16) -> bool:
+        self.kill_keepers_that_give_way()
+        unfinished = sum(len(list(user.state.glob("hosts/*/active/*"))) for user in self.users)
+        if unfinished > most_unfinished and self.random.random() < 0.02:
+            self.random.choice(self.users).run("jobs")  # Settles those of killed launchers.
+        return sum(job.code is None for job in running) < 8 and unfinished <= most_unfinished
+
     def launches(self, count: int) -> None:
+        """A third are preemptible."""
         running: list = []
-        for _ in range(count):
-            until(lambda: sum(job.code is None for job in running) < 8)
+        for number in range(count):
+            until(lambda: self.has_room(running))
             running[:] = [job for job in running if job.code is None or self.check_message(job)]
             flags = self.random.choice(
                 [[], ["--ngpus", "2"], ["--gpus", str(self.random.randrange(GPUS))]]
             )
             # Without --wait, one may join one's own work on named GPUs.
             wait = ["--wait"] * ("--gpus" in flags or self.random.random() < 0.5)
-            running.append(
-                self.random.choice(self.users).start("exec", *flags, *wait, *self.job(2))
+            words = (
+                [*wait, *self.job(2)] if number % 3 else ["--preemptible", *self.job(2), "saves"]
             )
+            running.append(self.random.choice(self.users).start("exec", *flags, *words))
             if self.random.random() < 0.15:
                 self.kill("launchers", self.random.choice(running).pid)
             if self.random.random() < 0.15:
                 self.kill_a_keeper()
+        until(lambda: self.has_room(running, 0))
         for job in running:
             self.check_message(job.finish(None))
 
@@ -131,10 +163,14 @@ class Soak:
         for user in self.users:
             user.run("clean")
         until(lambda: not self.lab.processes(), lambda: [p.cmdline() for p in self.lab.processes()])
-        ran = Counter((self.marks / "ran").read_text().split())
-        jobs = {
-            f"{user.name}-{job['id']}": job["state"] for user in self.users for job in user.jobs()
+        ran = Counter((self.marks / "ran").read_text().splitlines())
+        done = set((self.marks / "done").read_text().split())
+        listed = {
+            f"{user.name}-{job['id']}": user.record(job["id"]) | job
+            for user in self.users
+            for job in user.jobs()
         }
+        jobs = {name: job["state"] for name, job in listed.items()}
         states = [state for user in self.users for state in user.gpu_states()]
         faults = {
             "overbooked": (self.marks / "overbooked").read_text().splitlines(),
@@ -142,15 +178,20 @@ class Soak:
             "unfinished": [
                 job for job, state in jobs.items() if state in ("queued", "held", "running")
             ],
-            "succeeded without running": [
-                j for j, state in jobs.items() if state == "succeeded" and j not in ran
+            "succeeded without finishing": [
+                j for j, state in jobs.items() if state == "succeeded" and j not in done
+            ],
+            "lost while giving way": [
+                j for j, attempt in self.killed_saving.items() if listed[j]["attempts"] <= attempt
             ],
             "failed": [job for job, state in jobs.items() if state == "failed"],
             "claims left": [*map(str, self.lab.claims()), *(s for s in states if s != "free")],
             "dropped": [count - len(jobs)] if kind == "queue" and len(jobs) != count else [],
         }
         found = {name: items for name, items in faults.items() if items}
-        return {"states": Counter(jobs.values()), "killed": self.kills, "faults": found}
+        gave_way = sum(max(0, job.get("attempts", 0) - 1) for job in listed.values())
+        counts = {"states": Counter(jobs.values()), "gave way": gave_way, "killed": self.kills}
+        return counts | {"faults": found}
 
 
 def main() -> int:

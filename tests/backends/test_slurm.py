@@ -345,18 +345,20 @@ def test_a_preempted_job_that_saves_is_requeued_or_recorded_as_preempted(me):
         """
         import os, signal, sys, time
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-        print("started")
+        print("started", os.environ["TPYTHON_ATTEMPT"], sys.argv[1:])
         time.sleep(0 if os.environ.get("SLURM_RESTART_COUNT") else 600)
         """,
     )
     returns, ends = (
-        submit(me, "--partition", "spare", *more, "save.py") for more in (["--requeue", "1"], [])
+        submit(me, "--partition", "spare", *more, "save.py")
+        for more in (["--requeue", "1", "--resume_with", "--from 'a b'"], [])
     )
     until(lambda: all("started" in me.log(job_id) for job_id in (returns, ends)))
     me.spawn("sbatch", "-p", "short", "-c", "16", "-o", "/dev/null", "--wrap", "true").finish()
     me.start("wait", returns).finish(patience=400)
     me.run("wait", ends, code=143)
     assert (me.job(returns)["attempts"], me.workspaces()) == (2, [])
+    assert re.findall("started (.*)", me.log(returns)) == ["1 []", "2 ['--from', 'a b']"]
     assert (me.job(ends)["state"], me.job(ends)["reason"]) == ("killed", "preempted")
 
 

@@ -6,72 +6,8 @@ import subprocess
 import psutil
 import pytest
 from bed import needs
-from bed.lab import BIN, PACKAGES, REPOSITORY, alive, until
-
-RELEASES = ["b522a2e", "3360599"]
-JOB = """
-    import os, sys
-    if sys.argv[2:] == ["wait"]:
-        sys.argv[1:2], name = ["go"], sys.argv[1]
-        import hold
-        sys.argv[1] = name
-    import net
-    print("version", net.VERSION)
-    open(os.path.join(os.path.dirname(__file__), sys.argv[1] + ".out"), "w").write(net.VERSION)
-"""
-
-
-class Installation:
-    """An environment of its own, which holds a release or else this tpython."""
-
-    def __init__(self, me, commit=None):
-        me.write("job.py", JOB)
-        me.write("net.py", "VERSION = 'old'")
-        me.commit()
-        self.me, self.venv = me, (venv := me.home / "venv")
-        me.spawn(BIN / "python", "-m", "venv", "--without-pip", venv).finish()
-        (self.packages,) = venv.glob("lib/*/site-packages")
-        if commit:
-            self._unpack(commit)
-        else:
-            for name in ("tpython", "topology", "psutil"):
-                shutil.copytree(PACKAGES / name, self.packages / name)
-            shutil.copy(PACKAGES / "pynvml.py", self.packages)
-            if (PACKAGES / "tomli").exists():
-                shutil.copytree(PACKAGES / "tomli", self.packages / "tomli")
-        self.program = venv / "bin/tpython"
-        self.program.write_text(f"#!{venv}/bin/python\nfrom tpython.__main__ import main\nmain()\n")
-        self.program.chmod(0o755)
-
-    def _unpack(self, commit):
-        git = ["git", "-c", "safe.directory=*", "archive", commit, "tpython", "topology"]
-        source = subprocess.run(git, cwd=REPOSITORY, capture_output=True)
-        if source.returncode:
-            pytest.skip("needs the repository's history")
-        (self.packages / "dependencies.pth").write_text(str(PACKAGES))
-        subprocess.run(["tar", "-xC", self.packages], input=source.stdout, check=True)
-
-    def start(self, *words):
-        return self.me.spawn(self.program, *words)
-
-    def run(self, *words):
-        return self.start(*words).finish()
-
-    def upgrade(self):
-        for name in ("tpython", "topology"):
-            shutil.rmtree(self.packages / name)
-            shutil.copytree(PACKAGES / name, self.packages / name)
-
-    def remove(self):
-        shutil.rmtree(self.venv)
-
-    def spoil(self):
-        """Stands for a later release, in which no module or script is what it was."""
-        for path in [*self.packages.rglob("*.py"), *self.packages.rglob("*.sh")]:
-            path.unlink()
-            path.write_text("exit(99)")
-        for path in list(self.packages.rglob("*.so")):
-            path.unlink()
+from bed.lab import BIN, PACKAGES, alive, until
+from bed.releases import RELEASES, Installation
 
 
 @pytest.fixture(params=RELEASES)

@@ -2,6 +2,7 @@
 
 import os
 import time
+from functools import reduce
 
 import pytest
 from bed import needs
@@ -11,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tpython.jobs import health
-from tpython.jobs.health import Sample
+from tpython.jobs.health import Rhythm, Sample
 
 SPIN = "while True: pass"
 
@@ -91,6 +92,13 @@ def test_silent(me):
     assert "may hang" in finding(me, "silent")
 
 
+def test_silent_at_full_load(me):
+    steps = "for step in range(60): print(step); time.sleep(0.05)"
+    me.write("job.py", f"import simgpu, time; simgpu.claim(900, 100)\n{steps}\ntime.sleep(600)")
+    me.queue("job.py")
+    assert "though it never paused" in finding(me, "silent")
+
+
 def test_a_prompt_is_no_hang(me):
     me.write("job.py", "breakpoint()")
     Terminal(me).type("tpython --gpus none job.py\n").expect("(Pdb) ")
@@ -161,5 +169,25 @@ samples = st.builds(
 @given(st.lists(samples, max_size=4))
 def test_trouble_for_part_of_a_window_is_no_finding(troubled):
     healthy = Sample(10, cpus=8, running=4, busiest=0.7, gpu_load=95)
-    assert health.findings(troubled, 100, 1, 1) == []
-    assert health.findings([*troubled, *[healthy] * (10 - len(troubled))], 100, 1, 1) == []
+    assert health.findings(troubled, 100, 1, 1, Rhythm()) == []
+    assert (
+        health.findings([*troubled, *[healthy] * (10 - len(troubled))], 100, 1, 1, Rhythm()) == []
+    )
+
+
+@pytest.mark.parametrize(
+    ("output", "hangs"),
+    [
+        ("x" * 30 + "." * 30, True),
+        ("." * 90 + "x" * 30 + "." * 30, True),  # The wait for the first line is no pause.
+        ("x" * 30 + "." * 29, False),
+        ("x....." * 10 + "." * 54, False),
+        ("x....." * 10 + "." * 55, True),
+        ("x" * 6 + "." * 500, False),  # Only the lines of its start.
+        ("." * 500, False),
+    ],
+)
+def test_a_busy_job_is_silent_only_after_many_of_its_usual_pauses(output, hangs):
+    window = [Sample(10, 8, 4, gpu_load=100, printed=mark == "x") for mark in output]
+    found = health.findings(window[-30:], 300, 1, 1, reduce(Rhythm.after, window, Rhythm()))
+    assert [finding.kind for finding in found] == ["silent"] * hangs

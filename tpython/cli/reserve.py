@@ -25,6 +25,8 @@ _NO_DEFAULTS = {
     "gpu_mem": None,
     "per_gpu": 0,
     "kill_after": 0,
+    "kill_silent": 0,
+    "preemptible": False,
     "ddp": 0,
     "hold": False,
     "after": (),

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 
+from tpython.command import shell
 from tpython.model import Program, Request
+
+PLACEHOLDER = r"(?<!\$)\{([^{}\s]+)\}"
 
 
 def has_flag(args: Sequence[str], flag: str) -> bool:
@@ -38,6 +42,23 @@ def rewrite(
         if args != before:
             changes.append(change)
     return args, changes
+
+
+def to_resume(request: Request, point: str, values: Iterable[tuple[str, str]]) -> list[str]:
+    """The words of --resume_with. In a sweep's point, its `{keys}` and `{name}` are filled in."""
+    import shlex
+
+    known = dict(values, name=point) if point else {}
+    words = shlex.split(request.resume_with)
+    return [re.sub(PLACEHOLDER, lambda key: known.get(key[1], key[0]), word) for word in words]
+
+
+def extended(request: Request, args: list[str], words: Sequence[str]) -> list[str]:
+    """The arguments with more words, which a Python script gets before any `--`."""
+    if words and request.kind == "each":
+        return [f"{command} {shell.join(words)}" for command in args]
+    at = _end_of_flags(args) if request.is_python else len(args)
+    return [*args[:at], *words, *args[at:]]
 
 
 def renumber(typed: Sequence[str], count: int) -> list[str]:

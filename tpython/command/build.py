@@ -9,8 +9,17 @@ from tpython.model import Code, JobSpec, Placement, Plan, Program, Request
 
 
 def build(spec: JobSpec, placement: Placement, code: Code, port: int) -> Plan:
+    plan = _plan(spec, placement, code, port, [])
+    if not spec.request.resume_with:
+        return plan
+    words = arguments.to_resume(spec.request, spec.point, spec.values)
+    return plan._replace(resumed=_plan(spec, placement, code, port, words).argv)
+
+
+def _plan(spec: JobSpec, placement: Placement, code: Code, port: int, added: list[str]) -> Plan:
     request, program, caller = spec.request, spec.program, spec.context.env
     args, changes = arguments.rewrite(request, program, placement.gpu_count, code.configs)
+    args = arguments.extended(request, args, added)
     if program.local_rank_flag:
         args.insert(0, f"{program.local_rank_flag}={ranks.LOCAL_RANK}")
         changes.append(f"added {program.local_rank_flag}=RANK")

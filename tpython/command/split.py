@@ -193,7 +193,7 @@ def _take_flag(
     elif flag.takes == "nothing":
         values = ["1"]
     else:
-        values = [_value(spelled, rest, flag.value, dashes=name == "sbatch")]
+        values = [_value(spelled, rest, flag.value, dashes=name in ("sbatch", "resume_with"))]
     while flag.takes == "gpus" and rest and looks_like_gpus(rest[0]):
         values.append(rest.pop(0))
     parsed = []

@@ -102,6 +102,17 @@ def _variable(word: str) -> str:
     return word
 
 
+def _words(word: str) -> str:
+    import shlex
+
+    try:
+        if shlex.split(line(word)):
+            return word
+    except ValueError:
+        pass
+    raise ValueError("one line of arguments, quoted as for a shell, such as '--resume last.pt'")
+
+
 def _sbatch(word: str) -> str:
     if not line(word).startswith("-"):
         raise ValueError("an option of sbatch, as in --sbatch=--mail-type=END")
@@ -162,8 +173,11 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         Flag("reservation", "ID", line, "on the GPUs of that reservation of yours"),
         Flag("gpu_mem", "SIZE|auto", _gpu_mem, "share a GPU by declared or measured memory"),
         Flag("per_gpu", "N", at_least(1), "share a GPU among N jobs"),
+        switch("preemptible", "queue it; use any idle GPU, and give way to other jobs"),
         Flag("retries", "N", at_least(0), "run again after a failure"),
+        Flag("resume_with", "'WORDS'", _words, "more arguments at every start but the first"),
         Flag("kill_after", "T", limit, "stop the job after T"),
+        Flag("kill_silent", "T", limit, "fail the job once it has printed nothing for T"),
         Flag("grace", "T", units.parse_time, "time between TERM and KILL (default 30s)"),
     ),
     "Other servers": (

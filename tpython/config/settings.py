@@ -22,7 +22,8 @@ _PROJECT_SETTINGS = (
 _PROJECT_FLAGS = (
     "ngpus gpu_type forward_gpus launcher cpus new_dir remove_temp_dir cwd fresh_code workdir "
     "query_metas try_add_wandb name quiet log_file taskset_scripts_dir wait queue gpu_mem per_gpu "
-    "retries kill_after grace time nodes mem partition constraint requeue"
+    "retries kill_after grace time nodes mem partition constraint requeue "
+    "preemptible kill_silent"
 ).split()
 _NAME_LISTS = ("meta_scripts", "desktop_programs")
 _OTHERS = ("gpu_order", "launch", "workspace", "cpu_map", "slurm", "hosts")

@@ -21,6 +21,14 @@ from tpython.gpus.reserve import GpuReserver, Overview
 from tpython.gpus.usage import GpuUsage, Holder, describe, user_name
 
 
+class JobOnGpu(NamedTuple):
+    user: str
+    job: int
+    name: str
+    preemptible: bool
+    until: UnixTime | None
+
+
 class GpuStatus(NamedTuple):
     index: int  # type: ignore[assignment]  # Hides tuple.index.
     name: str
@@ -34,6 +42,7 @@ class GpuStatus(NamedTuple):
     kept_for: str | None
     notes: list[str]
     processes: list[Tenant]
+    jobs: list[JobOnGpu]
 
 
 class WaitingJob(NamedTuple):
@@ -74,6 +83,10 @@ def look() -> MachineStatus:
             kept_for=user_name(kept[index].uid) if index in kept else None,
             notes=_notes(view, overview, tenants[index]),
             processes=tenants[index],
+            jobs=[
+                JobOnGpu(user_name(c.uid), c.job, c.name, c.preemptible, c.until or None)
+                for c in view.claims
+            ],
         )
         for index, view in enumerate(overview.views)
     ]
@@ -100,6 +113,12 @@ def _ago(moment: float) -> str:
 
 def _of_claim(claim: Claim) -> str:
     parts = [f"{user_name(claim.uid)}: job {claim.job} {claim.name}", _ago(claim.since)]
+    if claim.preemptible:
+        parts.append("preemptible")
+    if claim.until:
+        end = time.localtime(claim.until)
+        is_today = end[:3] == time.localtime()[:3]
+        parts.append(time.strftime("until %H:%M" if is_today else "until %b %d %H:%M", end))
     if claim.idle_since:
         parts.append(f"idle {_ago(claim.idle_since)}")
     if claim.uid == os.getuid():

@@ -21,6 +21,7 @@ from tpython.base.text import printable
 _VERSION = 1  # Other users run other releases, so this does not follow store.VERSION.
 # Added to a uid from another container that equals ours: it is another person, often also root.
 ELSEWHERE = 1 << 32
+LONGEST_GRACE = 120  # Seconds that a preemptible job may take to give way.
 
 
 @cache
@@ -33,12 +34,19 @@ def own_container() -> str:
 
 
 def _sane(number: float) -> float:
-    if not 0 <= number < 1e12:
+    if not 0 <= number < 1e11:
         raise ValueError("out of range")
     return number
 
 
+def _not_in_future(seconds: float) -> float:
+    if _sane(seconds) > time.time():
+        raise ValueError("in the future")
+    return seconds
+
+
 _Count = Annotated[int, _sane]
+_Time = Annotated[float, _sane]
 _PastTime = Annotated[float, lambda seconds: min(_sane(seconds), time.time())]
 _Label = Annotated[str, lambda text: printable(text[:200])]
 
@@ -59,6 +67,8 @@ class Booking(NamedTuple):
 
 
 class Claim(NamedTuple):
+    """`until` is when it must have ended, or 0. A preemptible job gives way within `grace`."""
+
     gpus: tuple[int, ...]
     job: _Count = 0
     name: _Label = ""
@@ -66,6 +76,9 @@ class Claim(NamedTuple):
     booking: Booking = Booking()
     cpus: tuple[int, ...] = ()
     container: _Label = ""
+    until: _Time = 0
+    preemptible: bool = False
+    grace: Annotated[float, lambda seconds: min(_sane(seconds), LONGEST_GRACE)] = 0
     # These come from the file's name and owner, and from a file beside it.
     tag: str = ""
     uid: int = -1
@@ -83,24 +96,32 @@ class Waiter(NamedTuple):
     turn: _PastTime = 0
     reason: _Label = ""
     container: _Label = ""
+    # The GPUs on which preemptible jobs are to give way. None from a release that cannot ask.
+    wants: tuple[int, ...] | None = None
+    asked: Annotated[float, _not_in_future] = 0
     tag: str = ""
     uid: int = -1
 
 
-class _Idle(NamedTuple):
+class Moment(NamedTuple):
+    """What a file beside a claim says: since when it has been idle, or until when it lasts."""
+
     since: _PastTime = 0
+    until: _Time = 0
 
 
 Notice = TypeVar("Notice", Claim, Waiter)
 
 
-def encode(notice: Claim | Waiter | Booking, uuids: Sequence[str] = ()) -> bytes:
+def encode(notice: Claim | Waiter | Booking | Moment, uuids: Sequence[str] = ()) -> bytes:
     data = {
         name: value
         for name, value in typed_json.encode(notice).items()
         if name not in ("tag", "uid")
     }
-    if not isinstance(notice, Booking):
+    if isinstance(notice, Waiter) and notice.wants:
+        data["wants"] = [uuids[index] for index in notice.wants]
+    if isinstance(notice, (Claim, Waiter)):
         data["gpus"] = [uuids[index] for index in notice.gpus]
         data["container"] = own_container()
     return json.dumps({"version": _VERSION, **data}).encode() + b"\n"
@@ -108,14 +129,20 @@ def encode(notice: Claim | Waiter | Booking, uuids: Sequence[str] = ()) -> bytes
 
 def decode(kind: type[Notice], content: bytes, index_of: Mapping[str, int]) -> Notice | None:
     data = _load(content)
-    names = data.get("gpus")
+    if (gpus := _indices(data.get("gpus"), index_of)) is None:
+        return None
+    data |= {"gpus": gpus, "wants": _indices(data.get("wants"), index_of)}
+    if data.get("version") != _VERSION:
+        for name in ("booking", "preemptible"):  # We might misjudge its way of sharing.
+            data.pop(name, None)
+    notice = typed_json.decode(kind, data, forgiving=True)
+    return notice if gpus or (isinstance(notice, Claim) and notice.cpus) else None
+
+
+def _indices(names: object, index_of: Mapping[str, int]) -> list[int] | None:
     if not isinstance(names, list):
         return None
-    gpus = dict.fromkeys(index_of[n] for n in names if isinstance(n, str) and n in index_of)
-    if data.get("version") != _VERSION:
-        data.pop("booking", None)  # We might misjudge a later version's way of sharing.
-    notice = typed_json.decode(kind, data | {"gpus": list(gpus)}, forgiving=True)
-    return notice if gpus or (isinstance(notice, Claim) and notice.cpus) else None
+    return list(dict.fromkeys(index_of[n] for n in names if isinstance(n, str) and n in index_of))
 
 
 def decode_booking(content: bytes) -> Booking | None:
@@ -137,9 +164,5 @@ def signed(notice: Notice, tag: str, uid: int) -> Notice:
     return notice._replace(tag=tag, uid=uid + ELSEWHERE if namesake else uid)
 
 
-def encode_idle(since: float) -> bytes:
-    return json.dumps({"version": _VERSION, "since": since}).encode() + b"\n"
-
-
-def decode_idle(content: bytes) -> float:
-    return typed_json.decode(_Idle, _load(content), forgiving=True).since
+def decode_moment(content: bytes) -> Moment:
+    return typed_json.decode(Moment, _load(content), forgiving=True) if content else Moment()

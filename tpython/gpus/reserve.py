@@ -13,7 +13,7 @@ from topology.protocol import Gpu
 from topology.shares import Share
 from tpython.base import paths
 from tpython.gpus import admission, cores, packing
-from tpython.gpus.admission import GpuNeed, Verdict
+from tpython.gpus.admission import GpuNeed, Verdict, Watch
 from tpython.gpus.claims import Booking, Claim, Waiter
 from tpython.gpus.shared_folder import Published, SharedFolder
 from tpython.gpus.usage import GpuUsage, observe, with_claims
@@ -29,6 +29,7 @@ class Grant(NamedTuple):
     notice: str = ""
     booking: Booking = Booking()
     had_company: bool = False
+    since: float = 0  # When they were claimed.
 
 
 class Overview(NamedTuple):
@@ -52,40 +53,46 @@ class GpuReserver:
         self.use(gpus)
         self.waiter: Waiter | None = None
         self.published: Published | None = None
+        self.asked_of: set[tuple[int, str, int]] = set()  # Each GPU, with its claim's tag and job.
 
     def use(self, gpus: tuple[Gpu, ...]) -> None:
-        self.gpus, self.folder = gpus, SharedFolder(gpus)
+        self.gpus, self.folder, self.watch = gpus, SharedFolder(gpus), Watch()
 
     def look(self, settings: Settings, *, unclaimed_only: bool = False) -> Overview:
         claims, waiters = self.folder.read()
         waiters = [w for w in waiters if not (self.waiter and w.tag == self.waiter.tag)]
         unasked = {gpu for claim in claims for gpu in claim.gpus if unclaimed_only}
         views = [GpuUsage(g) if g.index in unasked else observe(g, settings) for g in self.gpus]
-        return Overview(with_claims(views, claims), waiters)
+        views = with_claims(views, claims)
+        self.watch = self.watch.seeing(views, time.time())
+        return Overview(views, waiters)
 
     def decide(
         self, need: GpuNeed, overview: Overview, own_ahead: Sequence[Waiter] = ()
     ) -> Verdict:
         """Choose GPUs that are not kept for earlier waiters, of which `own_ahead` are ours."""
         overview = overview.for_need(need)
-        ahead = admission.in_turn(overview.waiters)
-        if self.waiter and not own_ahead:
-            ahead = admission.in_turn([*ahead, self.waiter])
-            ahead = ahead[: ahead.index(self.waiter)]
-        kept = admission.keep_for([*ahead, *own_ahead], overview.views)
-        return admission.decide(
-            need, overview.views, kept, os.getuid(), lambda: driver.current().links(self.gpus)
+        return admission.admit(
+            need,
+            overview.views,
+            admission.ahead_of(overview.waiters, self.waiter, own_ahead),
+            os.getuid(),
+            lambda: driver.current().links(self.gpus),
+            self.watch,
         )
 
     def take(
         self, need: GpuNeed, verdict: Verdict, overview: Overview, machine: Machine, claim: Claim
     ) -> Grant | None:
         """Publish `claim` on the verdict's GPUs. None if someone else got there too."""
-        grant = offer(need, verdict, overview, machine)
+        grant = offer(need, verdict, overview, machine)._replace(since=time.time())
         cpus = sysfs.cpus_of(core for share in grant.shares for core in share)
         claim = claim._replace(
             gpus=grant.gpus,
-            since=time.time(),
+            since=grant.since,
+            until=need.lasts and grant.since + need.lasts,
+            preemptible=need.preemptible,
+            grace=need.grace,
             booking=need.booking,
             cpus=tuple(sorted(cpus)),
         )
@@ -102,9 +109,15 @@ class GpuReserver:
                 return None
         return grant._replace(published=published)
 
-    def wait(self, need: GpuNeed, job: int, name: str, reason: str, overview: Overview) -> None:
-        """Publish that `job` is waiting, or say so again."""
-        now = time.time()
+    def wait(
+        self, need: GpuNeed, job: int, name: str, verdict: Verdict, overview: Overview
+    ) -> None:
+        """Publish that `job` is waiting, and on which GPUs jobs must give way; or say so again."""
+        now, before = time.time(), self.asked_of
+        self.watch = self.watch.asking(overview.views, verdict.wants)
+        # A job that has not answered in time is not counted on, but may yet answer.
+        wants = verdict.wants or tuple(gpu for gpu in need.among if gpu in self.watch.overdue)
+        self.asked_of = {(gpu, c.tag, c.job) for gpu in wants for c in overview.views[gpu].claims}
         waiter = self.waiter if self.waiter and self.waiter.job == job else None
         waiter = waiter or Waiter((), job=job, name=name, since=now, tag=paths.token())
         mine = (w for w in overview.waiters if w.uid == os.getuid())
@@ -112,7 +125,9 @@ class GpuReserver:
         waiter = waiter._replace(
             gpus=need.among,
             count=need.count,
-            reason=reason,
+            reason=verdict.reason,
+            wants=wants,
+            asked=waiter.asked if waiter.asked and self.asked_of <= before else now,
             turn=waiter.turn or (0 if behind else now),
             uid=os.getuid(),
         )
@@ -134,6 +149,7 @@ class GpuReserver:
         if self.published:
             self.published.withdraw()
         self.waiter = self.published = None
+        self.watch = self.watch.asking((), ())
 
 
 def offer(need: GpuNeed, verdict: Verdict, overview: Overview, machine: Machine) -> Grant:

@@ -16,12 +16,12 @@ from itertools import islice
 from topology.protocol import Gpu
 from tpython.base import locks, paths, store, text
 from tpython.gpus import claims
-from tpython.gpus.claims import Booking, Claim, Waiter
+from tpython.gpus.claims import Booking, Claim, Moment, Waiter
 
 STALE_AFTER = 30
 _LARGEST = 64 << 10
 _MOST_FILES = 500_000
-_BESIDE = ("use", "idle")  # The endings of the files that tell more of a claim.
+_BESIDE = ("use", "idle", "end")  # The endings of the files that tell more of a claim.
 _OPEN = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 
 
@@ -30,7 +30,7 @@ class Published:
 
     def __init__(self, path: str, fds: tuple[int, int]) -> None:
         self.path, self.fds = path, fds
-        self.booking: Booking | None = None
+        self.beside: dict[str, Booking | Moment] = {}
 
     def restore(self) -> bool:
         """Publish it again if a tmp cleaner has deleted it. Returns whether `fds` are new."""
@@ -40,8 +40,8 @@ class Published:
                 new = SharedFolder(()).publish_bytes(os.path.basename(self.path), content)
                 self.close()
                 self.path, self.fds = new.path, new.fds
-                if self.booking:
-                    self.measured(self.booking)
+                for ending, news in list(self.beside.items()):
+                    self._write_beside(ending, news)
                 return True
         return False
 
@@ -53,16 +53,21 @@ class Published:
 
     def measured(self, booking: Booking) -> None:
         """Publish what the job turned out to need, beside its claim, which never changes."""
-        self.booking = booking
-        self._write_beside("use", claims.encode(booking))
+        self._write_beside("use", booking)
 
     def mark_idle(self, since: float) -> None:
         """Publish since when its GPUs have been idle, or 0 if they no longer are."""
-        self._write_beside("idle", claims.encode_idle(since))
+        self._write_beside("idle", Moment(since=since))
 
-    def _write_beside(self, ending: str, content: bytes) -> None:
+    def mark_end(self, until: float) -> None:
+        """Publish when a reservation ends, which its owner may change."""
+        if self.beside.get("end") != Moment(until=until):
+            self._write_beside("end", Moment(until=until))
+
+    def _write_beside(self, ending: str, news: Booking | Moment) -> None:
+        self.beside[ending] = news
         with suppress(OSError):
-            store.write_bytes(f"{self.path}.{ending}", content, mode=0o644)
+            store.write_bytes(f"{self.path}.{ending}", claims.encode(news), mode=0o644)
             os.chmod(f"{self.path}.{ending}", 0o644)  # Whatever the umask is.
 
     def withdraw(self) -> None:
@@ -95,18 +100,22 @@ class SharedFolder:
             found += [f"{self.root}/{n}" for n in os.listdir(self.root) if n.startswith("tpython-")]
         return found
 
-    def read(self) -> tuple[list[Claim], list[Waiter]]:
+    def read(self, *, only_waiters: bool = False) -> tuple[list[Claim], list[Waiter]]:
+        endings = (".wait",) if only_waiters else (".claim", ".wait")
         found, waiters = [], []
         for folder in self.folders():
-            for name, content, uid, (use, idle) in _live_files(folder, self.dead):
+            for name, content, uid, (use, idle, end) in _live_files(folder, endings, self.dead):
                 tag, _, kind = name.partition(".")
                 if kind == "wait":
                     if waiter := claims.decode(Waiter, content, self.index_of):
                         waiters.append(claims.signed(waiter, tag, uid))
                 elif claim := claims.decode(Claim, content, self.index_of):
                     booking = claims.decode_booking(use) if use and claim.booking.packs else None
-                    since = claims.decode_idle(idle) if idle else 0
-                    claim = claim._replace(booking=booking or claim.booking, idle_since=since)
+                    claim = claim._replace(
+                        booking=booking or claim.booking,
+                        idle_since=claims.decode_moment(idle).since,
+                        until=claims.decode_moment(end).until or claim.until,
+                    )
                     found.append(claims.signed(claim, tag, uid))
         return found, waiters
 
@@ -169,7 +178,7 @@ def _publish(folder: str, name: str, content: bytes) -> Published:
 
 
 def _live_files(
-    folder: str, dead: set[tuple[str, int]]
+    folder: str, endings: tuple[str, ...], dead: set[tuple[str, int]]
 ) -> Iterator[tuple[str, bytes, int, list[bytes]]]:
     """Each live file's name, content, owner and the files beside it. Removes our own dead ones."""
     try:
@@ -181,7 +190,7 @@ def _live_files(
         with os.scandir(where) as entries:
             names = {entry.name: entry.inode() for entry in islice(entries, _MOST_FILES)}
         for name, inode in names.items():
-            if name.endswith((".claim", ".wait")) and (name, inode) not in dead:
+            if name.endswith(endings) and (name, inode) not in dead:
                 alive, content = _read(where, name, uid)
                 if content and alive:
                     beside = (f"{name}.{ending}" for ending in _BESIDE)

@@ -15,6 +15,7 @@ from tpython.base import text, units
 IDLE_LOAD = 25  # Percent.
 _WAITING_LOAD = 40
 _MOSTLY = 0.8  # Of the samples, for what a moment's noise can break.
+_MANY_PAUSES = 10
 
 
 class Sample(NamedTuple):
@@ -38,6 +39,26 @@ class Symptom(NamedTuple):
     text: str
 
 
+class Rhythm(NamedTuple):
+    """How regularly a job has printed, from its first line on. Times are in seconds."""
+
+    samples: int = 0  # Those in which it printed.
+    span: float = 0  # From the first of them to the last.
+    longest_pause: float = 0
+    silence: float = 0
+
+    def after(self, sample: Sample) -> Rhythm:
+        pause = self.silence + sample.seconds if self.samples else 0
+        if not sample.printed:
+            return self._replace(silence=pause)
+        return Rhythm(self.samples + 1, self.span + pause, max(self.longest_pause, pause))
+
+    def has_stopped(self, window: float) -> bool:
+        """A few lines at the start are no rhythm: many jobs then work in silence."""
+        was_steady = self.samples >= 5 and self.span >= window / 2
+        return was_steady and self.silence >= max(window, _MANY_PAUSES * self.longest_pause)
+
+
 def mean(window: Sequence[Sample], value: Callable[[Sample], float]) -> float:
     return sum(value(s) * s.seconds for s in window) / (sum(s.seconds for s in window) or 1)
 
@@ -46,11 +67,20 @@ def is_starved(sample: Sample) -> bool:
     return sample.waiting >= max(0.2, 0.3 * sample.running) and sample.others >= 0.3 * sample.cpus
 
 
-def findings(window: Sequence[Sample], seconds: float, job_id: int, ranks: int) -> list[Symptom]:
+def findings(
+    window: Sequence[Sample], seconds: float, job_id: int, ranks: int, output: Rhythm
+) -> list[Symptom]:
     """The most telling comes first. There are none until the samples span `seconds`."""
     if len(window) < 3 or sum(sample.seconds for sample in window) < seconds:
         return []
     found = (*_of_waiting(window, job_id), *_of_cpus(window, ranks), *_of_gpus(window))
+    if output.has_stopped(seconds) and all(kind != "silent" for kind, _ in found):
+        words = (
+            f"no output for {units.show_time(output.silence)}, though it never paused for over "
+            f"{units.show_time(output.longest_pause)} before, so it may hang; "
+            f"see `tpython logs {job_id} -n 20`, and --kill_silent"
+        )
+        found = (Symptom("silent", words), *found)
     lasted = units.show_time(seconds)
     return [Symptom(kind, words.replace("{time}", lasted, 1)) for kind, words in found]
 

@@ -8,6 +8,7 @@ only if this kernel would have seen it, so no other host's jobs are ever judged.
 from __future__ import annotations
 
 import os
+import time
 from contextlib import suppress
 from functools import cache
 
@@ -35,13 +36,20 @@ def settle(job: Job, why: str = "its keeper died, or the machine restarted") -> 
         if orphan and orphan.job.finished:
             orphan.clean_up()
         elif orphan and orphan.job.state == "running":
-            if not tree.tagged(orphan.job.tag, job.id):
+            if tree.tagged(orphan.job.tag, job.id):
+                if orphan.job.reason != ORPHANED:
+                    orphan.update(reason=ORPHANED)
+            elif orphan.job.gives_way_by:
+                orphan.move("queued", pid=0, gpus=(), started=0)
+            else:
                 orphan.move("lost", why)
-            elif orphan.job.reason != ORPHANED:
-                orphan.update(reason=ORPHANED)
         elif orphan and orphan.job.foreground:
             orphan.move("killed", "its launcher ended before it started")
-    return records.read(job.id)
+    job = records.read(job.id)
+    if job.state == "queued" and job.gives_way_by:
+        with suppress(OSError):
+            changes.announce([job.id])
+    return job
 
 
 def end_job_of_dead_keeper(outlet: str, _tag: str) -> None:
@@ -53,7 +61,8 @@ def end_job_of_dead_keeper(outlet: str, _tag: str) -> None:
     job_id, fds = guard.take_back(socket.socket(fileno=int(outlet)))
     with suppress(FileNotFoundError, store.UnreadableError):
         job = records.read(job_id)
-        guard.end_job(fds, job.log, job.request.grace, ranked=bool(job.request.ddp))
+        grace = job.gives_way_by - time.time() if job.gives_way_by else job.request.grace
+        guard.end_job(fds, job.log, max(0, grace), ranked=bool(job.request.ddp))
     tree.end_all(0)
     for fd in fds:
         os.close(fd)

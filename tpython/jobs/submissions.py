@@ -52,7 +52,14 @@ class Submission(NamedTuple):
 
     def spec_of(self, job: Job) -> JobSpec:
         return JobSpec(
-            job.request, job.program, self.context, job.after, None, job.point, job.after_any
+            job.request,
+            job.program,
+            self.context,
+            job.after,
+            None,
+            job.point,
+            job.after_any,
+            job.values,
         )
 
 

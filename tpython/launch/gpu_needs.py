@@ -13,7 +13,7 @@ from tpython.base.environment import JOB_ID
 from tpython.base.errors import TpythonError, usage
 from tpython.gpus import packing, peaks
 from tpython.gpus.admission import GpuNeed
-from tpython.gpus.claims import Booking
+from tpython.gpus.claims import LONGEST_GRACE, Booking
 from tpython.gpus.machine import BrokenDriverError, load_machine
 from tpython.gpus.usage import GpuUsage
 from tpython.model import Context, Request
@@ -128,7 +128,13 @@ def need_of(request: Request, context: Context, machine: Machine) -> GpuNeed:
     foreground = not (request.queue or request.wait)
     base = GpuNeed(0, (), booking=booking, usable=usable, force=request.force, cpus=request.cpus)
     reserved = _reserved(request)
-    base = base._replace(reservation=int(request.reservation or 0))
+    base = base._replace(
+        reservation=int(request.reservation or 0),
+        lasts=request.kill_after and (request.kill_after + request.grace) * (request.retries + 1),
+        preemptible=request.preemptible,
+        grace=min(request.grace, LONGEST_GRACE) if request.preemptible else 0,
+        nested=JOB_ID in context.env,
+    )
     if words is not None:
         among = reserved if reserved and words == ("all",) else named_gpus(words, gpus)
         if outside := sorted(set(among).difference(reserved or among)):
@@ -148,7 +154,7 @@ def need_of(request: Request, context: Context, machine: Machine) -> GpuNeed:
         need = base._replace(count=len(among), among=among, named=True, joins_own=joins)
     else:
         need = _any_of(request, context, gpus, base._replace(count=request.ngpus or request.ranks))
-        within = JOB_ID in context.env and _inherited(context) and not reserved
+        within = need.nested and _inherited(context) and not reserved
         if foreground and within and len(need.among) == need.count:
             need = need._replace(named=True, joins_own=True)  # A job's own GPUs, from within.
     check_ranks(request, need.count)

@@ -12,6 +12,7 @@ from tpython.base.errors import NOT_FOUND, TpythonError, usage
 from tpython.command.interactive import is_interactive
 from tpython.config import flags, settings
 from tpython.config.flags import Options
+from tpython.gpus.claims import LONGEST_GRACE
 from tpython.gpus.machine import allowed_cpus
 from tpython.launch import gpu_needs
 from tpython.model import Context, Env, Request
@@ -19,7 +20,7 @@ from tpython.model import Context, Env, Request
 _ONLY_FOR_SLURM = (
     "nodes partition account qos constraint nodelist exclude comment mem requeue sbatch"
 ).split()
-_NOT_FOR_SLURM = ("gpu_mem", "per_gpu", "retries", "kill_after", "reservation")
+_NOT_FOR_SLURM = "gpu_mem per_gpu retries kill_after kill_silent reservation preemptible".split()
 # What a server lays over the flags of a job that was sent to it. The Context has them.
 OF_SENDER = ("origin", "python")
 
@@ -220,6 +221,7 @@ def _check(request: Request, given: Options) -> Request:
                 f"--{name} is only for SLURM{other}.", f"Add --slurm{other}, or leave it out."
             )
     request = request._replace(**{name: Request._field_defaults[name] for name in misplaced})
+    request = _with_preemptible(request, given)
     for one, other in (("queue", "wait"), ("basic", "taskset_debug"), ("code", "fresh_code")):
         if getattr(request, one) and getattr(request, other):
             raise usage(f"--{one} and --{other} exclude each other.", "Give one of them.")
@@ -253,6 +255,19 @@ def _check(request: Request, given: Options) -> Request:
     if given.get("time") and not (request.slurm or request.host):
         text.say("--time is only for --slurm, and has no effect here. --kill_after stops a job.")
     return request
+
+
+def _with_preemptible(request: Request, given: Options) -> Request:
+    if not request.preemptible:
+        return request
+    for name in ("wait", "force", "reservation"):
+        if given.get(name) and given.get("preemptible"):
+            raise usage(f"--preemptible and --{name} exclude each other.", "Give one of them.")
+        if given.get(name):
+            return request._replace(preemptible=False)
+    if request.grace > LONGEST_GRACE:
+        text.say("when a preemptible job gives way, its grace time is two minutes at most.")
+    return request._replace(queue=True, wait=False, force=False, reservation="")
 
 
 def refuse_on_slurm(request: Request, env: Mapping[str, str]) -> None:

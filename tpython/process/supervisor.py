@@ -41,6 +41,7 @@ class Supervisor:
         self.watched: dict[int, Callable[[], None]] = {}
         self.why_stopped = ""
         self.interrupted = self.forced = self.suspended = self.ranked = self.children = False
+        self.terminated = False  # This attempt has been sent TERM.
         self.on_suspend: Callable[[bool], None] | None = None
         # For a job on several servers. It gets what front.py would tell a keeper.
         self.tell_other_nodes: Callable[[int], None] | None = None
@@ -68,6 +69,7 @@ class Supervisor:
         self, program: str, argv: Sequence[str], env: Mapping[str, str], ranked: bool
     ) -> None:
         self.ranked, self.kill_at = ranked, _NEVER
+        self.terminated = self.forced = self.agent_bypassed = False
         self.main = os.posix_spawn(
             program,
             list(argv),
@@ -109,7 +111,7 @@ class Supervisor:
         self.kill_at = min(self.kill_at, time.monotonic() + self.grace())
         while self.children and (left := tree.family(self.helpers)):
             staying = []
-            if not (self.code or self.why_stopped):
+            if not (self.code or self.terminated):
                 staying = _detached(left, on_gpu([process.pid for process in left]), self.ranked)
             if not (ending := set(left).difference(staying)):
                 self.kill_at = _NEVER
@@ -158,10 +160,15 @@ class Supervisor:
             tree.send(tree.family(self.helpers), signal.SIGKILL)
 
     def stop(self, why: str) -> None:
-        """TERM now, and KILL after the grace time."""
-        self.kill_at = min(self.kill_at, time.monotonic() + self.grace())
-        if not self.why_stopped:
-            self.why_stopped = why
+        """End the job for good."""
+        self.why_stopped = self.why_stopped or why
+        self.terminate(self.grace())
+
+    def terminate(self, grace: float) -> None:
+        """End this attempt: TERM now, and KILL after `grace`."""
+        self.kill_at = min(self.kill_at, time.monotonic() + grace)
+        if not self.terminated:
+            self.terminated = True
             self._suspend(False)
             self._pass_on(signal.SIGTERM)
 

@@ -21,7 +21,7 @@ from tpython.backends.local.start import Start
 from tpython.base import locks, paths, runtime, store, text
 from tpython.base.errors import TpythonError
 from tpython.base.wakeup import Wakeup
-from tpython.gpus.admission import GpuNeed
+from tpython.gpus.admission import GpuNeed, Verdict
 from tpython.gpus.claims import Claim, Waiter
 from tpython.gpus.machine import look_again
 from tpython.gpus.reserve import GpuReserver, Grant, Overview
@@ -167,7 +167,8 @@ class Dispatcher:
     def _offer(self) -> bool:
         """Start one job, or note why each waits. Returns whether the queue has moved."""
         reasons: dict[str, str] = {}
-        refused: dict[GpuNeed, str] = {}
+        refused: dict[GpuNeed, Verdict] = {}
+        first: tuple[Group, int, GpuNeed] | None = None  # The job that holds our place in line.
         ahead: list[Waiter] = []
         # The jobs of a reservation take turns only with each other.
         ahead_on: dict[int, list[Waiter]] = defaultdict(list)
@@ -186,17 +187,25 @@ class Dispatcher:
             line = ahead_on[group.need.reservation] if group.need.reservation else ahead
             for job_id, wanted in candidates:
                 if wanted not in refused:
-                    if not (reason := self._try(group, job_id, wanted, line)):
+                    if not (verdict := self._try(group, job_id, wanted, line)):
                         return True
-                    refused[wanted] = reason
+                    refused[wanted] = verdict
             job_id, wanted = candidates[0]
-            reasons[group.token] = refused[wanted]
-            if not (ahead or wanted.reservation) and self.reserver and self.settled:
-                self.reserver.wait(wanted, job_id, group.name, refused[wanted], self._scene(group))
-            if len(line) < len(group.machine.gpus):
-                line.append(Waiter(wanted.among, wanted.count, job_id, uid=os.getuid()))
-        if self.reserver and not ahead:
+            reasons[group.token], wants = refused[wanted].reason, refused[wanted].wants
+            if wanted.preemptible:  # It takes no turn, and nothing is kept for it.
+                continue
+            if not first and (wants or not wanted.reservation):
+                first = (group, job_id, wanted)
+            if wants or len(line) < len(group.machine.gpus):
+                waiter = Waiter(wanted.among, wanted.count, job_id, uid=os.getuid())
+                line.append(waiter._replace(wants=wants, asked=time.time()))
+        if self.reserver and not first:
             self.reserver.stop_waiting()
+        elif self.reserver and first and self.settled:
+            group, job_id, wanted = first
+            wants = tuple(sorted({gpu for v in refused.values() for gpu in v.wants}))
+            verdict = refused[wanted]._replace(wants=wants)
+            self.reserver.wait(wanted, job_id, group.name, verdict, self._scene(group))
         if self.settled:
             self._publish(reasons)
         return False
@@ -259,7 +268,9 @@ class Dispatcher:
             self.overviews[key] = self.reserver.look(group.context.settings, unclaimed_only=quick)
         return self.overviews[key]
 
-    def _try(self, group: Group, job_id: int, wanted: GpuNeed, ahead: list[Waiter]) -> str:
+    def _try(
+        self, group: Group, job_id: int, wanted: GpuNeed, ahead: list[Waiter]
+    ) -> Verdict | None:
         """Try to start a job.
 
         Returns why it cannot, or nothing if it has or may at the next look.
@@ -271,14 +282,14 @@ class Dispatcher:
             assert self.reserver
             newly_sick = any(not (view.known or view.gpu.problem) for view in overview.views)
             if newly_sick and self._survey():
-                return ""
+                return None
             verdict = self.reserver.decide(wanted, overview, ahead)
             if not verdict.gpus:
-                return verdict.reason
+                return verdict
             member = self.pool.choose(key)
             claim = Claim((), job_id, group.name, tag=member.tag)
             if not (taken := self.reserver.take(wanted, verdict, overview, group.machine, claim)):
-                return ""
+                return None
             grant = taken
             if not (ahead or wanted.reservation):
                 self.reserver.stop_waiting()  # Our next job goes to the back of the line.
@@ -290,7 +301,7 @@ class Dispatcher:
         finally:
             if grant.published and not started:
                 grant.published.withdraw()
-        return ""
+        return None
 
     def _start(self, group: Group, job_id: int, grant: Grant, member: Member) -> bool:
         owner = lifecycle.lock(job_id)

@@ -14,7 +14,7 @@ from tpython.gpus.meter import Meter, used_by
 from tpython.gpus.shared_folder import Published
 from tpython.gpus.usage import user_name
 from tpython.jobs import health, usage
-from tpython.jobs.health import Sample, Symptom
+from tpython.jobs.health import Rhythm, Sample, Symptom
 from tpython.jobs.records import Job, Usage
 from tpython.model import Placement
 from tpython.process import sampling, tree
@@ -40,6 +40,7 @@ class HealthWatch:
         self.placement, self.seconds = placement, window
         self.cpus_outside: set[int] = set()
         self.window: deque[Sample] = deque()
+        self.output = Rhythm()
         self.before: tuple[float, Counters, int] | None = None
         self.rivals: dict[int, float] = {}
         self.told: set[str] = set()
@@ -55,6 +56,7 @@ class HealthWatch:
         elif self.before:
             then, earlier, moved_then = self.before
             self.window.append(self._between(earlier, reading, now - then, moved != moved_then))
+            self.output = self.output.after(self.window[-1])
             while len(self.window) > 3 and self._span_without_oldest() >= self.seconds:
                 self.window.popleft()
         self.before, cost = (now, reading, moved), time.thread_time() - began
@@ -135,7 +137,7 @@ class HealthWatch:
 
     def _report(self, found: list[Symptom]) -> None:
         window, job = list(self.window), self.job
-        found += health.findings(window, self.seconds, job.id, job.request.ddp or 1)
+        found += health.findings(window, self.seconds, job.id, job.request.ddp or 1, self.output)
         kinds = {finding.kind for finding in found}
         for finding in found:
             if finding.kind not in self.told:

@@ -17,7 +17,7 @@ from tpython.base import locks, paths, runtime, text
 from tpython.base.errors import TpythonError, from_os
 from tpython.gpus import cores
 from tpython.gpus.claims import Claim
-from tpython.jobs import changes, leftovers, saved_code, submissions
+from tpython.jobs import changes, leftovers, reservations, saved_code, submissions
 from tpython.jobs.lifecycle import OwnedJob
 from tpython.jobs.records import Job
 from tpython.jobs.submissions import Submission
@@ -140,7 +140,12 @@ class Keeper:
         self.code = leftovers.run_of(job, self.workspace)
         ready = get_ready(start, job._replace(gpus=start.grant.gpus), self.code)
         log_fd = log.open_log(job.log)
-        self._mark_running(ready.job._replace(log_start=os.fstat(log_fd).st_size))
+        # A job that has given way goes on with its own part of the log.
+        log_start = job.log_start if job.gives_way_by else os.fstat(log_fd).st_size
+        self._keep_claim()
+        self._mark_running(
+            ready.job._replace(log_start=log_start), attempts=job.attempts + 1, gives_way_by=0
+        )
         self.streams = Streams(
             log_fd, job.folder, attended=bool(link), pty=link.pty if link else None
         )
@@ -155,7 +160,7 @@ class Keeper:
         for note in filter(None, [*self.notes, *ready.notes]):
             self._say(note)
         self._say(start_line(start, ready, self.workspace), routine=True)
-        return run_loop.run(start, ready, self.code, self.supervisor, self._say, self._listen)
+        return run_loop.run(start, ready, self.code, self.supervisor, self.owned, self._listen)
 
     def _listen(self) -> None:
         from tpython.process.attach import Listener
@@ -163,9 +168,9 @@ class Keeper:
         if self.supervisor and not self.listener:
             self.listener = Listener(self.supervisor, self.job.tag, self.job.id)
 
-    def _mark_running(self, job: Job) -> None:
+    def _mark_running(self, job: Job, **fields: Any) -> None:
         """Record the start, and what has been settled for `job` so far."""
-        fields = {
+        fields |= {
             name: getattr(job, name)
             for name in ("program", "log", "log_start", "cpus", "argv", "changed_configs")
         }
@@ -178,8 +183,12 @@ class Keeper:
             self.owned.move("running", **fields)
 
     def _keep_claim(self) -> None:
-        if self.start.grant.published and self.start.grant.published.restore():
+        if not (published := self.start.grant.published):
+            return
+        if published.restore():
             self._entrust()
+        if reservations.is_reservation(self.job):
+            published.mark_end(reservations.end_of(self.job))
 
     def _entrust(self) -> None:
         """Give the guard what it needs to end the job, should we be killed."""

@@ -85,7 +85,7 @@ class Group:
 
 
 def in_order(groups: list[Group]) -> list[Group]:
-    """Sort by priority, then by age.
+    """Sort by priority, then by age. Preemptible groups follow all others.
 
     Groups with `--gpu_mem auto` all count as old as the oldest of them, and go lightest first.
     """
@@ -108,4 +108,4 @@ def in_order(groups: list[Group]) -> list[Group]:
             group.first,
         )
 
-    return sorted(groups, key=place)
+    return sorted(groups, key=lambda group: (group.request.preemptible, place(group)))

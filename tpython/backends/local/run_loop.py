@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from topology import driver
+from tpython.backends.local.interruptions import Interruptions
 from tpython.backends.local.monitor import Monitor
 from tpython.backends.local.start import Ready, Start
 from tpython.base import paths, units
@@ -16,6 +18,7 @@ from tpython.command import ranks
 from tpython.gpus import meter, packing
 from tpython.gpus.reserve import GpuReserver
 from tpython.jobs import cause, records
+from tpython.jobs.lifecycle import OwnedJob
 from tpython.launch import gpu_needs, printed
 from tpython.model import Workspace
 from tpython.process import signals
@@ -41,10 +44,10 @@ def run(
     ready: Ready,
     code: Run,
     supervisor: Supervisor,
-    say: Callable[[str], None],
+    owned: OwnedJob,
     if_it_lasts: Callable[[], None],
 ) -> Ending:
-    job, request = ready.job, ready.job.request
+    job, request, say = ready.job, ready.job.request, owned.say
     monitor = _monitor(start, code, say)
     if not request.reserves:
         monitor.health(job, ready.placement, supervisor, start.grant.published)
@@ -55,9 +58,12 @@ def run(
         from tpython.backends.local.nodes import Nodes
 
         nodes = Nodes(start.links, supervisor, ready.plan.env[ranks.RANK_EXITS], say)
-    for attempt in range(1, request.retries + 2):
+    interruptions = Interruptions(start, supervisor, owned)
+    attempt, retried = job.attempts + 1, job.retried
+    while True:
         supervisor.streams.forget_tail()
-        _spawn(supervisor, ready)
+        interruptions.reset()
+        _spawn(supervisor, ready, attempt, say)
         if attempt == 1:
             _save_script(start, ready, code.workspace, say)
         exit_code = supervisor.wait(request.kill_after, monitor.start, if_it_lasts)
@@ -73,18 +79,26 @@ def run(
         if not stopped and supervisor.interrupted and exit_code:
             stopped = "interrupted"
         stopped = "" if nodes and nodes.has_failed else stopped
+        if interruptions.silence:  # It has failed, even if it ends well on TERM.
+            exit_code = exit_code or -signal.SIGTERM
+        gave_way = bool(owned.job.gives_way_by) and not stopped
         crowded = exit_code and not stopped and _was_crowded_out(start, monitor, output)
-        if not exit_code or stopped or crowded or damage or attempt > request.retries:
+        if not exit_code or stopped or gave_way or crowded or damage or retried >= request.retries:
             break
-        say(f"exit code {signals.shell_code(exit_code)}; retry {attempt} of {request.retries}.")
-    monitor.stop(succeeded=not exit_code and not stopped)
+        attempt, retried = attempt + 1, retried + 1
+        say(f"exit code {signals.shell_code(exit_code)}; retry {retried} of {request.retries}.")
+        with suppress(OSError):
+            owned.update(attempts=attempt, retried=retried)
+    monitor.stop(succeeded=not (exit_code or stopped or gave_way))
     if staying:  # The keeper stays too, and would no longer notice a GPU that needs a reset.
         driver.current().let_go()
     code.end(say)
     peak = (monitor.meter and monitor.meter.peak) or None
-    fields: dict[str, Any] = {"attempts": job.attempts + attempt, "peak_gpu_mem": peak}
+    fields: dict[str, Any] = {"attempts": attempt, "retried": retried, "peak_gpu_mem": peak}
     fields["usage"] = tuple(monitor.usage())
-    if exit_code and not (stopped or crowded or damage):
+    if interruptions.silence and not stopped:
+        fields["cause"] = interruptions.silence
+    elif exit_code and not (stopped or gave_way or crowded or damage):
         short = oom.has_struck()
         failure = cause.find(output.decode(errors="replace"), exit_code, short_of_memory=short)
         fields["cause"] = (nodes and nodes.lost) or failure.cause
@@ -95,20 +109,28 @@ def run(
             say(hint)
     if damage:
         return Ending("failed", damage, fields | {"exit_code": CANNOT_START}, staying)
+    if gave_way or crowded:
+        fields |= {"pid": 0, "gpus": (), "started": 0}
+    if gave_way:
+        late = ", and was killed when the grace time ran out" if supervisor.forced else ""
+        say(f"the job has given way{late}. It waits again.")
+        return Ending("queued", "", fields, staying)
     if crowded:
         say("out of GPU memory beside other jobs, so it will run once more, alone.")
-        return Ending(
-            "queued", "", {**fields, "alone": True, "pid": 0, "gpus": (), "started": 0}, staying
-        )
+        return Ending("queued", "", fields | {"alone": True}, staying)
     state = "killed" if stopped else "failed" if exit_code else "succeeded"
     if stopped and supervisor.forced:
         stopped += ", and killed when the grace time ran out"
     return Ending(state, stopped, fields | {"exit_code": exit_code}, staying)
 
 
-def _spawn(supervisor: Supervisor, ready: Ready) -> None:
+def _spawn(supervisor: Supervisor, ready: Ready, attempt: int, say: Callable[[str], None]) -> None:
+    argv, env = ready.plan.argv, ready.plan.env | {"TPYTHON_ATTEMPT": str(attempt)}
+    if attempt > 1 and ready.plan.resumed:
+        argv = ready.plan.resumed
+        say(f"attempt {attempt}, with the arguments of --resume_with.")
     try:
-        supervisor.spawn(ready.executable, ready.plan.argv, ready.plan.env, ready.plan.ranked)
+        supervisor.spawn(ready.executable, argv, env, ready.plan.ranked)
     except OSError as error:
         why = f"cannot run {ready.plan.argv[0]}: {error.strerror}."
         raise TpythonError(why, code=NOT_EXECUTABLE) from None

@@ -11,7 +11,7 @@ from tpython.backends.protocol import Receipt
 from tpython.base import paths, text
 from tpython.base.errors import usage
 from tpython.gpus import cores
-from tpython.gpus.admission import GpuNeed
+from tpython.gpus.admission import GpuNeed, Verdict
 from tpython.gpus.reserve import GpuReserver, Grant, offer
 from tpython.gpus.shared_folder import SharedFolder
 from tpython.jobs import changes
@@ -87,7 +87,7 @@ def _would_get(spec: JobSpec, machine: Machine, need: GpuNeed) -> tuple[Grant, b
     if not (free := bool(verdict.gpus)):
         text.say(f"a real run would not start now: {verdict.reason}.")
         verdict = reserver.decide(need._replace(force=True), overview)
-    grant = offer(need, verdict._replace(reason=""), overview, machine)
+    grant = offer(need, Verdict(verdict.gpus or verdict.wants), overview, machine)
     if grant.notice:
         text.say(grant.notice)
     return grant, free

@@ -30,6 +30,7 @@ _IGNORE_USR1 = 'trap "" USR1; '
 _RUN = """\
 job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
 job=${job:-$SLURM_JOB_ID}
+export TPYTHON_ATTEMPT=$((${SLURM_RESTART_COUNT:-0} + 1))
 stopped= warned=
 trap 'stopped=1' TERM
 """
@@ -98,7 +99,8 @@ def plan_for(spec: JobSpec, code: Code) -> Plan:
         setup += library.entry_on_node(code.preload, request.ngpus or 0)
     if not setup:
         return plan
-    return plan._replace(argv=("sh", "-c", f'{setup}exec "$@"', "node", *plan.argv))
+    first = ("sh", "-c", f'{setup}exec "$@"', "node")
+    return plan._replace(argv=first + plan.argv, resumed=plan.resumed and first + plan.resumed)
 
 
 def may_return(request: Request) -> bool:
@@ -181,7 +183,11 @@ def body(request: Request, plan: Plan, before: Sequence[str], tracked: Tracked |
 def _run_lines(plan: Plan, tracked: Tracked | None) -> list[str]:
     def command(plan: Plan) -> str:
         settings = script.command(plan._replace(argv=()))
-        return f'{settings} exec "${{srun[@]}}" {" ".join(map(script.word, plan.argv))}'.strip()
+        line = f'{settings} exec "${{srun[@]}}" {" ".join(map(script.word, plan.argv))}'.strip()
+        if not plan.resumed:
+            return line
+        later = command(plan._replace(argv=plan.resumed, resumed=()))
+        return f"if ((TPYTHON_ATTEMPT > 1)); then {later}; else {line}; fi"
 
     drifted = (
         [f"  ((drift == {NO_DRIFT})) || {command(tracked.drifted)}"]
