@@ -177,6 +177,17 @@ def test_roots_and_python_say_where_things_are(me, servers):
     assert "no Python at ~/env/bin/python" in me.refused("--host", "s2", "probe.py", code=125)
 
 
+def test_a_python_under_the_home_is_the_servers_own_also_in_a_rerun(me, servers):
+    homes = {"s1": servers["s1"].home / "env", "s2": servers["s2"].home / "other"}
+    for prefix in (*homes.values(), servers["s2"].home / "env"):
+        subprocess.run([BIN / "python", "-m", "venv", "--without-pip", prefix], check=True)
+    servers.settings(s1='python = "~/env/bin/python"', s2='python = "~/other/bin/python"')
+    assert me.probe("--host", "s1", "probe.py")["python"] == f"{homes['s1']}/bin/python"
+    assert me.probe("rerun", "s1:1", "--host", "s2")["python"] == f"{homes['s2']}/bin/python"
+    seen = me.probe("--host", "s2", "--python", me.home / "env", "probe.py")
+    assert seen["python"] == f"{servers['s2'].home}/env/bin/python"
+
+
 @in_every_layout
 def test_the_printed_command_runs_there(me, servers):
     me.run("--host", "s1", "probe.py")

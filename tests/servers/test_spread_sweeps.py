@@ -5,7 +5,7 @@ import signal
 from collections import Counter
 
 import pytest
-from bed.lab import until
+from bed.lab import probes, until
 from bed.servers import cut, in_every_layout, logins_of
 
 POINT = """
@@ -153,3 +153,13 @@ def test_points_in_several_directories_are_not_sent_to_one(me, servers):
     for folder in "ab":
         me.write(f"{folder}/probe.py")
     assert "differ in --workdir" in me.refused("sweep", "two.toml", "--host", "s1", code=2)
+
+
+def test_each_point_has_its_own_conda_environment_there(me, servers):
+    server = servers["s1"]
+    conda = '#!/bin/sh\nname=$3; shift 3; CONDA_PREFIX=/$name exec "$@"\n'
+    server.write("../conda", conda).chmod(0o755)
+    server.write("../.profile", "export CONDA_EXE=~/conda")
+    me.write("envs.toml", "command = '--conda_env {env} probe.py'\n[grid]\nenv = ['x', 'y']")
+    me.run("sweep", "envs.toml", "--host", "s1", "--wait")
+    assert [seen["env"]["CONDA_PREFIX"] for seen in probes(me.log("envs"))] == ["/x", "/y"]

@@ -82,7 +82,7 @@ class RemoteLaunch:
         sent = {name: value for name, value in options.items() if name not in _USED_UP}
         if self.request.server_count:
             sent.pop("nodes", None)
-        for name in ("log_file", "taskset_scripts_dir"):
+        for name in ("log_file", "taskset_scripts_dir", "python", "conda_env"):
             if sent.get(name, "").startswith("/"):
                 sent[name] = places.there(host, sent[name])
         return without_server_names(sent)
@@ -381,6 +381,8 @@ def again(
     before = earlier.request._asdict() | ours | {"workdir": _directory_here(server, earlier)}
     before = rerun.with_extra(before, extra)
     typed = {"host": earlier.servers or server.name} | typed
+    if typed["host"] != server.name:
+        before["python"] = ""  # That is a path of the earlier machine.
     request, context = resolve.resolve(typed, inherited=before, env={})
     launch = RemoteLaunch(request._replace(host=typed["host"]), context, typed, before)
     if not typed.get("fresh_code"):
