@@ -99,7 +99,8 @@ class Job(NamedTuple):
     @property
     def closing_line(self) -> str:
         """The outcome, with the cause if that says more."""
-        is_news = self.cause and not re.match(r"exit code \d+", self.cause)
+        has_advice = self.cause.endswith(")")
+        is_news = has_advice or (self.cause and not re.match(r"exit code \d+", self.cause))
         said = self.exit_code and self.exit_code < 0 and self.cause.startswith("SIG")
         return f"{self.outcome}: {self.cause}" if is_news and not said else f"{self.outcome}."
 
