@@ -482,3 +482,13 @@ def test_a_node_that_cannot_load_the_library_does_not_start_the_job(me):
     me.run("wait", job_id, code=125)
     assert "this node cannot load the library" in me.log()
     assert probes(me.log()) == []
+
+
+def test_a_job_gets_its_secrets_and_its_script_does_not_keep_them(me):
+    check = "sys.argv[-1] == os.environ['DB_PASS'] == 'pl4' + 'nted-value'"
+    me.write("main.py", f"import os, sys; assert {check}")
+    me.write("s.toml", "command = 'main.py'\ngrid.x = [1]")
+    flag, env = ("--hf_token", "pl4nted-value"), {"DB_PASS": "pl4nted-value"}
+    me.run("--slurm", "--wait", "main.py", *flag, env=env)
+    me.run("sweep", "s.toml", "--slurm", "--wait", "--", *flag, env=env)
+    assert me.spawn("grep", "-rl", "pl4nted", me.home).finish(None).stdout == ""

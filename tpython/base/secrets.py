@@ -41,8 +41,9 @@ _SHAPES = (
 )
 _VALUE = r"""(?:"(?P<double>[^"\n]*)"|'(?P<single>[^'\n]*)'|(?P<bare>[^\s"'&;,\[{-][^\s"'&;,]*))"""
 # As in `--token X`, `"--token", "X"`, `token=X`, `"token": "X"` and `token: str = "X"`.
-_FLAG_AND_VALUE = r"""(?<![\w-])(--[\w.-]{1,80})(?: +|["'],\s*(?=["'][^-]))"""
-_NAME_AND_VALUE = r"""(?<![\w.-])([\w.-]{1,80})["']?(?:: ?str)?\]?[ \t]*[:=][ \t]*\[?"""
+_SUSPECT = rf"(?=[\w.-]{{0,80}}?(?i:{'|'.join((*_SURE, *_LIKELY))}))([\w.-]{{1,80}})"
+_FLAG_AND_VALUE = rf"""(?<![\w-])(?=--){_SUSPECT}(?: +|["'],\s*(?=["'][^-]))"""
+_NAME_AND_VALUE = rf"""(?<![\w.-]){_SUSPECT}["']?(?:: ?str)?\]?[ \t]*[:=][ \t]*\[?"""
 
 _KEY_FILE = (
     r"\.env(\.(?!example|sample).*|rc)?|.*\.(env|pem|key|p12|pfx)|id_(rsa|dsa|ecdsa|ed25519)"

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
+from tpython.base import secrets
 from tpython.base.errors import did_you_mean, usage
 from tpython.config.files import Table
 from tpython.config.flags import Options
@@ -221,9 +222,7 @@ def digest(value: object) -> str:
 def name_of(values: Values, collection: str) -> str:
     """A point's name, safe as a file's name. Its digest makes it unique."""
     items = sorted(values.items())
-    parts = [
-        collection,
-        *(f"{key}-{value if isinstance(value, str) else '-'.join(value)}" for key, value in items),
-    ]
+    texts = {key: value if isinstance(value, str) else "-".join(value) for key, value in items}
+    parts = [collection, *(f"{key}-{secrets.hide_value(key, text)}" for key, text in texts.items())]
     readable = re.sub(r"[^A-Za-z0-9._-]+|\.{2,}", "-", "_".join(filter(None, parts)))
     return f"{readable.lstrip('.-')[:80] or 'point'}_{digest([collection, items])}"

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 
-from tpython.base import store, text, typed_json
+from tpython.base import secrets, store, text, typed_json
 from tpython.base.errors import usage
 from tpython.config import flags
+from tpython.config.files import read_text
 from tpython.config.flags import Options
 from tpython.control import actions
 from tpython.control.rerun import environment_of
-from tpython.jobs import saved_code, submissions, sweep_records
+from tpython.jobs import notify, saved_code, submissions, sweep_records
 from tpython.jobs.submissions import Submission
 from tpython.jobs.sweep_records import SweepRecord
 from tpython.launch.resolve import EnvKey
@@ -30,7 +32,13 @@ def order_of(
         raise usage(cause, "Start it with: tpython sweep FILE")
     with store.understanding(f"the record of the sweep {record.name}"):
         before = typed_json.decode(flags.FlagValues, run["options"])
-        order = submit.order_of(flags.overlay(before, options), run["file"], run["text"], extra)
+        given, content = flags.overlay(before, options), _with_secrets(run["text"], run["file"])
+        if secrets.HIDDEN in f"{content} {given.get('set')} {given.get('only')}":
+            raise usage(
+                f"the sweep {record.name} had a secret in its file or flags, which is not kept.",
+                f"Give that --set or --only again, or run its file: tpython sweep {run['file']}",
+            )
+        order = submit.order_of(given, run["file"], content, extra)
         token = run["submission"]
     if share:  # The last run may be that of another machine, with another environment.
         jobs = record.points.get(kind) or record.points.get("", {})
@@ -47,6 +55,14 @@ def order_of(
         return order
     saved = _saved_code(submission)
     return order._replace(saved=next(iter(saved), None), other_saved=tuple(saved[1:]))
+
+
+def _with_secrets(stored: str, path: str) -> str:
+    """The text of today's file, if it differs from the stored one only by its secrets."""
+    if secrets.HIDDEN in stored and os.path.isfile(path):
+        today = notify.without_urls(read_text(path))
+        return today if secrets.hide(today) == stored else stored
+    return stored
 
 
 def _environments(submission: Submission) -> dict[EnvKey, Env]:

@@ -58,7 +58,7 @@ class Order(NamedTuple):
     given: store.Json
     again: bool = False
     max_parallel: int = 0
-    file_is_secret: bool = False  # It holds a notification URL, which `given` lacks.
+    file_is_secret: bool = False  # It holds a secret, so it is neither frozen nor sent.
     here: str = ""  # Where it counts as typed, if not in the current directory.
     # The code to run instead of today's, and that of the points in other projects.
     saved: Workspace | None = None
@@ -93,7 +93,7 @@ def order_of(options: Options, path: str, content: str, extra: Sequence[str]) ->
         {"file": os.path.abspath(path), "text": kept, "options": stored},
         again=options.get("again", False),
         max_parallel=options.get("max_parallel", 0),
-        file_is_secret=kept != content,
+        file_is_secret=secrets.hide(kept) != content,
     )
 
 
@@ -129,6 +129,18 @@ def _saved_code_for(order: Order, request: Request, cwd: str) -> Workspace | Non
     places = (script, cwd) if request.kind == "script" else (cwd,)
     holders = (code for place in places for code in deepest_first if paths.inside(place, code.root))
     return next(holders, None)
+
+
+def _without_secrets(given: store.Json) -> store.Json:
+    options = dict(given["options"])
+    for name, value in options.items():
+        if name in ("set", "only"):
+            options[name] = [(key, secrets.hide_value(key, text)) for key, text in value]
+        elif name == "sbatch":
+            options[name] = secrets.hide_words(value)
+        elif name == "resume_with":
+            options[name] = secrets.hide(value)
+    return given | {"text": secrets.hide(given["text"]), "options": options}
 
 
 def _without_secret_file(order: Order, context: Context) -> Context:
@@ -189,7 +201,7 @@ def run(order: Order) -> Submitted:
     every = specs(order, lambda name: name in todo)
     first = next(every)  # The sweep belongs to its first point's project.
     root = order.root or project_root(first.context.cwd)
-    given = order.given | {
+    given = _without_secrets(order.given) | {
         "here": order.here or resolve.current_directory(),
         "workdir": order.typed.get("workdir", ""),
     }
