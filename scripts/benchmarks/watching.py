@@ -23,6 +23,13 @@ FLOOD = """
     for _ in range(int(sys.argv[1])):
         os.write(1, block * 10_000)
 """
+EPOCHS = """
+    import os
+    block = b"step 1200 of 9000, 0.31 s, lr=0.001, train_loss=0.6931".ljust(99) + b"\\n"
+    for epoch in range(100):
+        loss = 0.1 + abs(epoch - 80) / 99
+        os.write(1, block * 100 + b"epoch %d: val_loss=%.4f\\n" % (epoch, loss))
+"""
 
 
 def slow_driver(user: User) -> Iterator[Result]:
@@ -80,24 +87,28 @@ def long_log(user: User) -> Iterator[Result]:
 
 def results(user: User) -> Iterator[Result]:
     user.write("flood.py", FLOOD)
-    # The metric stands first, so each log must be read to its start.
-    for name, count, size in (("many", 1000, 1), ("long", 1, 1000)):
-        line = f"echo val_loss=0.5; python -S flood.py {size}; : {{}}\n"
+    user.write("epochs.py", EPOCHS)
+    # `first_loss` stands only at the start, so each log must be read whole.
+    for name, count, script in (("many", 1000, "epochs.py"), ("long", 1, "flood.py 1000")):
+        line = f"echo first_loss=0.5; python -S {script}; : {{}}\n"
         user.write(f"{name}.txt", "".join(map(line.format, range(count))))
         user.start("sweep", f"{name}.txt", "--gpus", "none", "--wait").finish(patience=900)
     logs = [user.state / f"jobs/{number}/log.txt" for number in range(1, 1001)]
-    words = ("results", "many", "--metric", "val_loss")
-    assert {point["metrics"]["val_loss"] for point in user.json(*words)["points"]} == {0.5}
-    grep = timer(user, "sh", "-c", 'grep val_loss "$@" >found', "sh", *logs)
-    ours, theirs = medians(5, timer(user, "tpython", *words), grep)
-    work = "`results` over 1,000 logs of 1 MB, over `grep`"
-    yield Result(work, ours / theirs, against(ours, theirs), 3)
 
-    def peak(name: str) -> float:
-        timed = ("/usr/bin/time", "-f", "%M", "tpython", "results", name, "--metric", "val_loss")
+    def peak(name: str, metric: str) -> float:
+        timed = ("/usr/bin/time", "-f", "%M", "tpython", "results", name, "--metric", metric)
         return int(user.spawn(*timed).finish().stderr.split()[-1]) / 1024
 
-    yield Result("The same, MiB at most", peak("many"), f"{peak('long'):.0f} MiB for 1 GB in one")
+    for metric, value in (("first_loss", 0.5), ("min:val_loss", 0.1)):
+        words = ("results", "many", "--metric", metric)
+        assert {point["metrics"][metric] for point in user.json(*words)["points"]} == {value}
+        name = metric.removeprefix("min:")
+        grep = timer(user, "sh", "-c", f'grep {name} "$@" >found', "sh", *logs)
+        ours, theirs = medians(5, timer(user, "tpython", *words), grep)
+        work = f"`results --metric {metric}` over 1,000 logs of 1 MB, over `grep`"
+        yield Result(work, ours / theirs, against(ours, theirs), 3)
+    detail = f"{peak('long', 'min:first_loss'):.0f} MiB for 1 GB in one"
+    yield Result("The same, MiB at most", peak("many", "min:val_loss"), detail, 100)
 
 
 ALL = (slow_driver, watching, long_log, results)

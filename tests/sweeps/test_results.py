@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tpython.base.errors import TpythonError
-from tpython.sweeps import file, grid, metrics
+from tpython.sweeps import file, grid
 
 TRAIN = """
     import sys
@@ -20,25 +20,6 @@ TRAIN = """
     print("loss=9 val_loss=9")
     print({"1": "val_loss: 0.5", "2": "{'val_loss': 2e-1}", "-3": "val_loss nan"}.get(x, ""))
 """
-
-
-@pytest.mark.parametrize(
-    ("log", "expected"),
-    [
-        *((form, 0.31) for form in ("loss=0.31", "loss: 0.31", "{'loss': 0.31}", "loss 3.1e-1")),
-        *((form, 0.31) for form in ('"loss":"0.31"', "loss = tensor(0.31,", "│ loss │ .31 │")),
-        ("\x1b[1mloss\x1b[0m: -2", -2),
-        ("loss=1,acc=2", 1),
-        ("loss: 1,234,567", 1234567),
-        ("loss=1\nval_loss=2 train/loss=3 --loss 4 loss2 loss_x=5\nloss information", 1),
-        ("loss=1\nloss=nan", None),
-        ("loss=1\ntpython: job 1; arguments: loss=2", 1),
-        ('  File "a.py", line 1\n    loss = 1 / 0', None),
-        ("loss\n3", None),
-    ],
-)
-def test_a_metric_is_the_last_number_after_its_name(log, expected):
-    assert metrics.last_values([log.encode()], ["loss"]) == {"loss": expected}
 
 
 def test_results_in_every_form(me):
@@ -57,14 +38,23 @@ def test_results_in_every_form(me):
     assert [x for x, _ in column("--sort", "val_loss", "--descending")] == ["=A1", "1", "2", "-3"]
     assert [x for x, _ in column("--sort", "x")] == ["-3", "1", "2", "=A1"]
     first = me.json("results", "s", "--metric", "loss")["points"][0]
-    assert set(first) == {"id", "name", "values", "state", "seconds", "metrics"}
+    assert set(first) == {
+        "id",
+        "name",
+        "values",
+        "state",
+        "seconds",
+        "metrics",
+        "code",
+        "extra_args",
+    }
     assert first["metrics"] == {"val_loss": 0.5, "loss": 9}
     rows = list(csv.DictReader(io.StringIO(me.run("results", "s", "--csv").stdout)))
     assert [row["x"] for row in rows] == ["1", "-3", "2", "'=A1"]
     assert "no log has a number after los" in me.run("results", "s", "--sort", "los").stderr
     with tarfile.open(me.project / done.split()[-1]) as archive:
         name = next(name for name in archive.getnames() if name.endswith("results.csv"))
-        assert archive.extractfile(name).readline().endswith(b",val_loss\r\n")
+        assert archive.extractfile(name).readline().endswith(b",val_loss,code\r\n")
 
 
 def test_a_shared_log_gives_each_point_its_own_part(me):

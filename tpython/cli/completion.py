@@ -64,7 +64,9 @@ def _values(flag: Flag) -> Iterable[str]:
     if flag.name == "resume":
         return [record.name for record in sweep_records.every()]
     if flag.name in ("metric", "sort"):
-        return sorted({name for record in sweep_records.every() for name in record.metrics})
+        return sorted({word.partition("=")[0] for r in sweep_records.every() for word in r.metrics})
+    if flag.name == "mean_over":
+        return sorted({key for record in sweep_records.every() for key in record.repeat})
     return [choice for choice in flag.value.split("|") if choice.islower() or choice.isdigit()]
 
 

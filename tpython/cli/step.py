@@ -22,6 +22,7 @@ STEPS = {
     "share": ("backends.slurm.node", "print_share"),
     "reap": ("jobs.recovery", "end_job_of_dead_keeper"),
     "reserved": ("jobs.reservations", "hold"),
+    "metrics": ("sweeps.metric_files", "store_for"),
     "notify": ("jobs.notify", "deliver"),
 }
 

@@ -194,11 +194,18 @@ def _close(started: SweepRun, parts: dict[Server, Progress], *, quiet: bool) -> 
     counts, causes = common.merge_summaries({s: p.summary for s, p in parts.items() if p.summary})
     if not quiet:
         from tpython.cli import results
+        from tpython.sweeps import groups
 
         record = sweep_records.read(name, started.root)
         table = results.merge({server: part.rows or [] for server, part in parts.items()}, record)
-        results.print_table(table[: points.MOST_ROWS])
-        print(end="", flush=True)
+        repeat = [key for part in parts.values() for key in part.repeat]
+        summed = groups.over(table, repeat) if repeat else []
+        results.print_table(table[: points.MOST_ROWS], summed[: points.MOST_ROWS])
+        if len(summed) > points.MOST_ROWS:
+            text.say(
+                f"these are {points.MOST_ROWS} of {len(summed):,} groups: see `tpython results`."
+            )
+        results.explain(table)
         outcomes = ("succeeded", "failed", "killed", "lost", "skipped")
         summary = ", ".join(f"{counts[state]:,} {state}" for state in outcomes if state in counts)
         lines = [f"sweep {name}: {summary or 'nothing ran'}."]

@@ -11,7 +11,7 @@ VERBS = {
     "jobs": ("[ID...] [--all] [--failed]", "your jobs, and the state of each"),
     "show": ("ID [--json]", "a job in full, or why a sweep's points failed"),
     "logs": ("ID [-f] [-n N] [--failed]", "a job's output"),
-    "results": ("SWEEP [--metric NAME]", "each point's values, and numbers from its log"),
+    "results": ("SWEEP [--metric NAME]", "each point's values, and its metrics"),
     "diff": ("ID [ID]", "a job's code against today's, or two runs"),
     "attach": ("ID", "join a running job's terminal again"),
     "update": ("ID... [flags]", "change waiting work, or a reservation's end"),

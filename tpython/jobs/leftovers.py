@@ -23,6 +23,10 @@ def after_job(job: Job, submission: Submission, say: Say) -> None:
     if job.host == paths.CLUSTER or job.state == "lost":  # No keeper has passed the notes on.
         with suppress(OSError, TpythonError):
             run_of(job, workspace_of(job, submission)).end(say)
+    if submission.metrics_from:
+        from tpython.jobs import written_files
+
+        written_files.store_metrics(job)
     if submission.size > 1:
         bring_outputs_back(submission, say, job.id)
 

@@ -14,7 +14,7 @@ from tpython.command import shell
 from tpython.jobs import notify, saved_code, sweep_records
 from tpython.jobs.sweep_records import SweepRecord
 from tpython.model import Workspace
-from tpython.sweeps import results, runs
+from tpython.sweeps import metrics, results, runs
 from tpython.sweeps.runs import TableRun
 from tpython.workspace import provenance
 from tpython.workspace.restore import VERSION_HEADER
@@ -77,15 +77,17 @@ def _code(workspace: Workspace) -> dict[str, bytes]:
 
 
 def _results(record: SweepRecord, table: Sequence[TableRun]) -> bytes:
-    jobs = [run.job for run in table]
+    jobs = [run.job.without_secrets() for run in table]
+    rows = results.of_sweep(record, record.current)
+    keys = [metric.key for metric in metrics.parse(record.metrics)]
     header = ["point", "job", "state", "exit_code", "seconds", "peak_gpu_mem_mib", "arguments"]
     cells = (
         [
             *(job.point, job.id, job.state, job.exit_code, row.seconds, job.peak_gpu_mem),
             shell.join([*filter(None, [job.request.target]), *job.request.args]),
-            *map((run.kept_metrics or row.metrics).get, row.metrics),
-            run.code,
+            *row.metrics.values(),
+            row.code,
         ]
-        for job, run, row in zip(jobs, table, results.rows(jobs, record.metrics), strict=True)
+        for job, row in zip(jobs, rows, strict=True)
     )
-    return os.fsencode(results.as_csv([[*header, *record.metrics, "code"], *cells]))
+    return os.fsencode(results.as_csv([[*header, *keys, "code"], *cells]))

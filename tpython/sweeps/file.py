@@ -17,7 +17,7 @@ from tpython.command import shell, split
 from tpython.config import flags
 from tpython.config.files import Table, parse_toml
 from tpython.config.flags import Options
-from tpython.sweeps import command_list, grid
+from tpython.sweeps import command_list, grid, metrics
 from tpython.sweeps.grid import Float, Overrides, Values
 
 _AXES = ("grid", "range", "random", "repeat")
@@ -76,6 +76,12 @@ def read(text: str, path: str, overrides: Overrides) -> Sweep:
             "Check --only against --list." if overrides.only else "Add a command, or exclude less."
         )
         raise usage(f"{path} gives no points.", fix)
+    if sweep.metrics_from:
+        from tpython.jobs import written_files
+
+        written_files.refuse_shared(
+            sweep.metrics_from, ((p.name, p.values) for p in sweep.points())
+        )
     return sweep
 
 
@@ -138,9 +144,6 @@ def _from_toml(whole: Table, stem: str, overrides: Overrides) -> Sweep:
     launch = _launch(table.table("launch"))
     apart = re.search(r"\{name\}|hydra\.run\.dir", " ".join([*command, *keys, *overrides.extra]))
     advice = _HYDRA_FOLDERS if style == "hydra" and not apart else ""
-    metrics = table.items("metrics", str)
-    if not all(metric and metric.isprintable() for metric in metrics):
-        raise table.wrong("metrics", 'a list of names, as in ["val_loss"]')
     return Sweep(
         name,
         points,
@@ -151,11 +154,22 @@ def _from_toml(whole: Table, stem: str, overrides: Overrides) -> Sweep:
         has_sets=bool(overrides.sets),
         completed_flag=table.get("completed_flag", str, ""),
         advice=advice,
-        metrics=metrics,
+        metrics=_metrics(table),
         metrics_from=table.get("metrics_from", str, ""),
         repeat=grid.repeat_keys(table),
         collection=overrides.collection,
     )
+
+
+def _metrics(table: Table) -> tuple[str, ...]:
+    words = table.items("metrics", str)
+    if not all(word and word.isprintable() for word in words):
+        raise table.wrong("metrics", 'a list of names, as in ["val_loss"]')
+    try:
+        metrics.parse(words)
+    except TpythonError as error:
+        raise usage(f"{table.path}: {error.cause}", error.fix) from None
+    return words
 
 
 def _joined(value: grid.Value) -> str:

@@ -1,51 +1,224 @@
-"""Read metrics from a job's log: the last number that follows each name."""
+"""What a metric is, and how a log gives it. A number is right or absent."""
 
 from __future__ import annotations
 
 import math
-import os
 import re
-from collections.abc import Iterable, Sequence
+from array import array
+from collections.abc import Iterable, Iterator
 from functools import cache
+from typing import NamedTuple
 
-_COLOUR = rb"\x1b\[[\d;]*m"
-# As in `loss=1`, `'loss': '1'`, `loss 1`, `loss: tensor(1`, and a row of a drawn table.
-_BETWEEN = rb"""["']?(?:[ \t]*(?:[=:|]|\xe2\x94\x82)[ \t]*|[ \t]+)(?:["']|[A-Za-z][\w.]*\(\[?)?"""
+from tpython.base.errors import usage
+from tpython.command import shell
+
 _NUMBER = (
-    rb"[-+]?(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)(?:\.\d+)?|(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
-    rb"|(?i:nan|inf|infinity)\b)"
+    r"[-+]?(?:[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?|(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+    r"|(?i:nan|inf|infinity)\b)"
 )
+_WRAPPER = r"(?:[Tt]ensor|tf\.Tensor|[Aa]rray|np\.float\d+)\("
+# What makes a number part of something larger, as in `9 (8)`, `9 / 10`, `9 8` and `9 M`.
+_MORE = (
+    rf"%?(?:[ \t,|│]+{_NUMBER}%?(?![^\s,|│)\]])|[ \t]*[(\[] *{_NUMBER}%? *[)\]]"
+    r"|[ \t]*(?:/|±|\+/?-|->|→|of|out of) *\d| [kKMBG](?![^\s,]))"
+)
+_PLAIN = (
+    rf"""(?:["']|{_WRAPPER})?(?P<list>\[+ *)?(?P<number>{_NUMBER})(?(list) *\])"""
+    rf"""(?=%?[.'"]*(?:[\s)\]}}]|$|[,;|│](?![-+.]?\d)))(?!{_MORE})"""
+)
+_BAR = r"[ \t:]*(?:\d+%(?:\|(?! *[A-Za-z])| \d+/\d+ \[)|\d+\w* \[\d+:|\|[ █]*\||(?:\d+% *)?[━█╸])"
+_AFTER_NAME = (
+    rf"""["']?(?!{_BAR})(?:[ \t]*[=:](?![=:])[ \t]*"""
+    rf"|(?:[ \t]*[|│][ \t]*|[ \t]+)(?={_NUMBER}|{_WRAPPER}))(?:{_PLAIN})?"
+)
+# tpython's own lines, a command, a line of a drawn traceback, and a bar that shows only its share.
+_NO_RESULT = (
+    r"tpython: |.*\bpython[\d.]* .*\.py |[│ ]*│ [❱ ] *\d+ "
+    r"|(?i:.*\b(sav|comput|calculat|generat|sampl|extract|load)ing [^=:]*: +\d+%$)"
+)
+# The line above one that quotes the source or the command.
+_QUOTES = r'.*  File "|.*:\d+: \w*Warning: |tpython: .* submitted '
+_SETTINGS = r"(?i)(?:namespace|args|arguments|config|configuration|cfg|h(?:yper)?param(?:eter)?s)"
+_MOST_POINTS = 200
+_HUGE = 1e100  # A diverged run's number, which no answer of another server may hold.
+
+
+class Metric(NamedTuple):
+    key: str  # What stands before the `=`.
+    name: str
+    best: str = ""  # min, max, or empty for the last value.
+    pattern: str = ""
+
+
+class UnclearError(Exception):
+    """The metric is there, but not as one plain number. The message says what is there."""
+
+
+def parse(words: Iterable[str]) -> list[Metric]:
+    """Each is `[min:|max:]NAME[=PATTERN]`. A pattern holds for every metric of its name."""
+    found, patterns = {}, {}
+    for word in words:
+        key, equals, pattern = word.partition("=")
+        best = key[:3] if key.startswith(("min:", "max:")) else ""
+        if not (name := key[4:] if best else key).strip():
+            raise usage(f"the metric {word!r} has no name.", "Write [min:|max:]NAME[=PATTERN].")
+        if equals:
+            _check(name, pattern)
+            patterns[name] = pattern
+        found[key] = Metric(key, name, best, pattern)
+    return [m._replace(pattern=m.pattern or patterns.get(m.name, "")) for m in found.values()]
+
+
+def _check(name: str, pattern: str) -> None:
+    fix = rf"Put parentheses around the number, as in '{name}=score: (\S+)'."
+    try:
+        groups = re.compile(pattern).groups
+    except (re.error, OverflowError, RecursionError) as error:
+        raise usage(f"the pattern of {name} is no regular expression: {error}.", fix) from None
+    if not groups:
+        raise usage(f"the pattern of {name} has no group.", fix)
+
+
+def finite(value: float | None) -> float | None:
+    return value if value is not None and abs(value) < _HUGE else None
+
+
+def plain_number(word: str) -> float | None:
+    """As in `0.31`, `93%` and `tensor([0.31])`."""
+    found = re.fullmatch(rf"{_PLAIN}[%\])]*(, \w+=.*\))?", word.strip())
+    return float(found["number"].replace(",", "")) if found else None
+
+
+class Curve:
+    """A metric's values in order: the last, the extremes, and an even sample to plot."""
+
+    def __init__(self) -> None:
+        self.extremes = {"": math.nan, "min": math.inf, "max": -math.inf}  # By `Metric.best`.
+        self.sample: list[tuple[float, float]] = []
+        self.count, self.stride = 0, 1
+        self.first_step = self.last_step = math.nan
+
+    def add(self, step: float, value: float) -> None:
+        """`step` is nan if it is not known."""
+        extremes, self.last_step = self.extremes, step
+        extremes[""] = value
+        extremes["min"], extremes["max"] = min(extremes["min"], value), max(extremes["max"], value)
+        if not self.count:
+            self.first_step = step
+        if not self.count % self.stride:
+            self.sample.append((self.count + 1 if finite(step) is None else step, value))
+            if len(self.sample) > _MOST_POINTS:
+                self.sample, self.stride = self.sample[::2], self.stride * 2
+        self.count += 1
+
+    @property
+    def points(self) -> list[tuple[float, float]]:
+        end = self.count if finite(self.last_step) is None else self.last_step
+        every = dict([*self.sample, (end, self.extremes[""])])
+        return [(step, value) for step, value in every.items() if finite(value) is not None]
+
+
+def in_log(blocks: Iterable[bytes], metric: Metric) -> float | None:
+    """`blocks` hold whole lines, the last block first. Raises UnclearError."""
+    sign, best = -1 if metric.best == "max" else 1, math.inf
+    for word, found in _mentions(blocks, metric):
+        # Only a number that would be the best is worth a look at its line.
+        if metric.best and word and not sign * float(word.replace(",", "")) < best:
+            continue
+        if (value := _value(word, found, metric)) is not None:
+            if not metric.best:
+                return finite(value)
+            best = min(best, sign * value)
+    return finite(sign * best)
+
+
+def curve_in_log(blocks: Iterable[bytes], metric: Metric) -> list[tuple[float, float]]:
+    values = (_value(word, found, metric) for word, found in _mentions(blocks, metric))
+    curve = Curve()
+    for value in reversed(array("d", (value for value in values if value is not None))):
+        curve.add(math.nan, value)
+    return curve.points
 
 
 @cache
-def _pattern(name: bytes) -> re.Pattern[bytes]:
+def _mention(name: str) -> re.Pattern[str]:
     """The name comes first, since a pattern that starts with plain text is searched for fast."""
-    word = re.escape(name)
-    return re.compile(rb"%b(?<![\w./-]%b)%b(%b)" % (word, word, _BETWEEN, _NUMBER))
+    return re.compile(rf"{re.escape(name)}(?<![\w./-]{re.escape(name)}){_AFTER_NAME}")
 
 
-def last_values(blocks: Iterable[bytes], names: Sequence[str]) -> dict[str, float | None]:
-    """`blocks` hold whole lines, the last block first. A nan or an infinity is None."""
-    found: dict[str, float | None] = dict.fromkeys(names)
-    wanted = {name: os.fsencode(name) for name in names}
-    for block in blocks if wanted else ():
-        for name, word in list(wanted.items()):
-            if word in block and (value := _last_in(block, word)) is not None:
-                found[name] = value if math.isfinite(value) else None
-                del wanted[name]
-        if not wanted:
-            break
-    return found
+def _mentions(blocks: Iterable[bytes], metric: Metric) -> Iterator[tuple[str, re.Match[str]]]:
+    """Each place that names the metric, the last first, with its number if that is plain."""
+    needed = b"" if metric.pattern else metric.name.encode(errors="replace")
+    for block in blocks:
+        if needed not in block:
+            continue
+        if b"\x1b" in block:
+            block = re.sub(rb"\x1b\[[\d;?]*[A-Za-z]", b"", block)
+        text = block.replace(b"\r", b"\n").replace(b"\b", b"\n").decode(errors="replace")
+        if not metric.pattern:
+            for found in reversed(list(_mention(metric.name).finditer(text))):
+                yield found["number"], found
+            continue
+        own = re.compile(metric.pattern)
+        for line in reversed(text.split("\n")):
+            for found in reversed(list(own.finditer(line))) if own.search(line) else ():
+                if found[1] is not None:
+                    number = plain_number(found[1].rstrip(",;"))
+                    yield "" if number is None else repr(number), found
 
 
-def _last_in(block: bytes, name: bytes) -> float | None:
-    if b"\x1b" in block:
-        block = re.sub(_COLOUR, b"", block)
-    for found in reversed(list(_pattern(name).finditer(block))):
-        start = block.rfind(b"\n", 0, found.start()) + 1
-        above = block[block.rfind(b"\n", 0, max(0, start - 1)) + 1 : start]
-        # tpython's own lines quote the arguments, and a traceback quotes the source.
-        quoted = b'  File "' in above or (above[:9] == b"tpython: " and b" submitted " in above)
-        if not (block.startswith(b"tpython: ", start) or quoted):
-            return float(found[1].replace(b",", b""))
-    return None
+def _value(word: str, found: re.Match[str], metric: Metric) -> float | None:
+    """None if the line reports no result, and nan if it reports that there is none."""
+    text, at = found.string, found.start()
+    start = text.rfind("\n", 0, at) + 1
+    line = text[start : text.find("\n", at) % (len(text) + 1)]
+    if metric.pattern:
+        if line.startswith("tpython: "):
+            return None
+        if not word:
+            raise UnclearError(f"its pattern takes {found[1][:80]!r}, which is no number.")
+        return float(word)
+    if _is_no_result(line, at - start, text[max(0, start - 20_000) : max(0, start - 1)]):
+        return None
+    if not word and re.match(r"(None|null|N/A)\b", text[found.end() : found.end() + 5]):
+        return math.nan
+    others = list(_mention(metric.name).finditer(line))
+    if not word or any(other["number"] != word for other in others):
+        raise UnclearError(_with_a_pattern(line, others, metric))
+    return float(word.replace(",", ""))
+
+
+def _is_no_result(line: str, column: int, above: str) -> bool:
+    """Whether the name at `column` stands in quoted source, or in a dump of the arguments."""
+    if re.match(_NO_RESULT, line):
+        return True
+    if opening := re.search(rf"{_SETTINGS}[ :=]*[({{].*", line[:column]):
+        return sum(map(opening[0].count, "({")) > sum(map(opening[0].count, ")}"))
+    if not (line.startswith((" ", "\t")) or line.endswith(",")):
+        return False
+    lines = above.split("\n")
+    heads = (head for head in reversed(lines) if not re.match(r"\s|.*,$|\w+:$|$", head))
+    sections = (head for head in reversed(lines) if not re.match(r"\s|.*,$|$", head))
+    return bool(re.match(_QUOTES, lines[-1])) or any(
+        re.search(rf"{_SETTINGS}[-=:({{ ]*$", head) and not re.search("(?i)result|best", head)
+        for head in (next(sections, ""), next(heads, ""))
+    )
+
+
+def _with_a_pattern(line: str, mentions: list[re.Match[str]], metric: Metric) -> str:
+    """The line, and a pattern for the last number that follows the name."""
+    at = mentions[-1].start() if mentions else 0
+    said = (
+        f"this line does not give one plain number:\n  {line[max(0, at - 60) : at + 100].strip()}"
+    )
+    # With the word before it, if the line has the name twice.
+    word_before = re.findall(r"[A-Za-z]+\W{1,3}$", line[:at]) if len(mentions) > 1 else []
+    rest = re.match(rf"(?:{_WRAPPER}|\d[eE]|[^A-Za-z])*", line[at + len(metric.name) :][:100])
+    *pieces, _ = re.split(r"(-?\d+\.?\d*(?:[eE][-+]?\d+)?)", rest[0] if rest else "")
+    if not pieces:
+        return said
+    literals = ["".join([*word_before, metric.name, pieces[0]]), *pieces[2::2]]
+    escaped = (re.sub(r"(\\ )*(\\[(\[])(\\ )*", r" *\2 *", re.escape(s)) for s in literals)
+    pattern = re.sub(r"(\\ )+", " +", r"[-+.\de]+".join(escaped)) + r"([-+.\de]+)"
+    flag = shell.quote(f"{metric.key}={pattern}")
+    return f"{said}\nTo take {pieces[-1]}, add: --metric {flag}"

@@ -32,6 +32,7 @@ class Progress(NamedTuple):
     rows: list[PointResult] | None = None
     summary: SweepSummary | None = None
     succeeded: bool = False
+    repeat: tuple[str, ...] = ()  # The keys to take the mean over.
 
 
 def states_of(record: SweepRecord, variant: str) -> dict[str, PointState]:
@@ -79,11 +80,13 @@ def keep_rows(sweep: str, jobs: Sequence[Job]) -> None:
             with sweep_records.editing(found.name, found.root) as record:
                 latest = record.job_ids
                 own = [job for job in jobs if job.id in latest]
+                table = {row.id: row for row in results.of_sweep(record, [job.id for job in own])}
                 rows = (
                     KeptRow(
-                        job, saved_code.identity(job), row.metrics, saved_code.workspace_of(job)
+                        job.without_secrets(), row.code, row.metrics, saved_code.workspace_of(job)
                     )
-                    for job, row in zip(own, results.rows(own, record.metrics), strict=True)
+                    for job in own
+                    if (row := table.get(job.id))
                 )
                 sweep_records.keep_rows(record, rows)
 
@@ -151,7 +154,9 @@ def follow(
 def _closing(record: SweepRecord, job_ids: list[int], total: int) -> Progress:
     jobs = list(actions.current(job_ids))
     unsuccessful = [job for job in jobs if not job.succeeded]
-    # In a long sweep, only what needs looking at.
-    shown = unsuccessful[:MOST_ROWS] if total > MOST_ROWS else jobs
-    rows = list(results.rows(shown, record.metrics))
-    return Progress(len(jobs), rows, summary_of_sweep(jobs), not unsuccessful)
+    if total > MOST_ROWS and not record.repeat:  # Only what needs looking at.
+        shown = [job.id for job in unsuccessful[:MOST_ROWS]]
+    else:  # With the rows that `clean` has left.
+        shown = sorted({*job_ids, *sweep_records.kept_rows(record, record.current)})
+    rows = results.of_sweep(record, shown)
+    return Progress(len(jobs), rows, summary_of_sweep(jobs), not unsuccessful, record.repeat)

@@ -17,7 +17,6 @@ class TableRun(NamedTuple):
     code: str  # Equal for equal code. Empty if it was not frozen.
     # Its point has run again, or the sweep's command, folder or config has changed since.
     out_of_date: bool = False
-    is_newest: bool = True  # Of the runs that share its {name}, and so its files.
     kept_metrics: dict[str, Any] | None = None  # Only if `clean` has removed the job and its log.
 
 
@@ -37,11 +36,9 @@ def of_ids(job_ids: Iterable[int], record: SweepRecord | None) -> Iterator[Table
     job_ids = list(job_ids)
     kept = sweep_records.kept_rows(record, job_ids) if record else {}
     outdated = record.superseded.union(record.outdated) if record else set()
-    variants = list(record.points.values()) if record else []
 
     def run(job: Job, code: str, kept_metrics: dict[str, Any] | None = None) -> TableRun:
-        is_newest = all(jobs.get(job.point, job.id) <= job.id for jobs in variants)
-        return TableRun(job, code, job.id in outdated, is_newest, kept_metrics)
+        return TableRun(job, code, job.id in outdated, kept_metrics)
 
     yield from (run(row.job, row.code, row.metrics) for row in kept.values())
     left = (job_id for job_id in job_ids if job_id not in kept)

@@ -13,7 +13,7 @@ from tpython.base import locks, paths, text
 from tpython.base.errors import TpythonError
 from tpython.command import threads
 from tpython.gpus.machine import allowed_cpus, divide_grant, load_machine
-from tpython.jobs import leftovers, lifecycle, notify, records, submissions
+from tpython.jobs import leftovers, lifecycle, notify, records, submissions, written_files
 from tpython.model import CpuShare, Settings
 from tpython.process import signals
 
@@ -25,6 +25,8 @@ def starting(number: str) -> int:
         return script.BLOCKED
     job = tracking.update(job, QueueEntry("RUNNING", ""))
     submission = submissions.of(job)
+    if submission.metrics_from and job.attempts <= 1:
+        written_files.note_start(job, submission)
     if not submission.workspace:
         return script.NO_DRIFT
     # This waits if the workspace is being emptied.

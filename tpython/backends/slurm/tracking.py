@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from tpython.backends.slurm import client
 from tpython.backends.slurm.client import QueueEntry
-from tpython.base import paths, store, text
+from tpython.base import files, paths, store, text
 from tpython.base.errors import CANNOT_START, TpythonError
 from tpython.jobs import cause, lifecycle, records
 from tpython.jobs.records import UNFINISHED, Job
@@ -139,6 +139,8 @@ def update(job: Job, entry: QueueEntry | None) -> Job:
             ended = status.ended if state not in UNFINISHED else 0
             if state == "failed" and exit_code and not reason:
                 fields["cause"] = cause.from_log(job, exit_code)
+            if state not in UNFINISHED and job.request.log_file and (log := files.look(job.log)):
+                fields["log_end"] = log.st_size  # A later run may append to it.
             owned.move(state, reason, **fields, exit_code=exit_code, ended=ended)
         return owned.job
 
