@@ -114,6 +114,14 @@ def test_a_request_that_is_never_used_stops_a_job_once_and_not_for_long():
     assert not admission.is_asked_for((0,), later.now, forged)
 
 
+def test_a_claim_that_never_goes_is_waited_for_once():
+    need = GpuNeed(1, tuple(range(8)))
+    views = scene(Claim(need.among, preemptible=True, grace=30))
+    watch = Watch(1000).asking(views, admit(need, views).wants)
+    assert admit(need, views, (), watch.seeing(views, 1035)).wants
+    assert not admit(need, views, (), watch.seeing(views, 1036)).wants
+
+
 def test_forged_marks_are_cut_down_or_dropped():
     def read(kind, **fields):
         content = json.dumps({"version": 1, "gpus": ["a"], **fields}).encode()

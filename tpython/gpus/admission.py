@@ -70,13 +70,22 @@ class Watch(NamedTuple):
         return Watch(now, {gpu: self.free_since.get(gpu, now) for gpu in free}, due)
 
     def asking(self, views: Sequence[GpuUsage], wants: Iterable[int]) -> Watch:
-        due = {gpu: self.due.get(gpu, self.now + _grace(views[gpu]) + _TO_ANSWER) for gpu in wants}
+        due = {
+            gpu: self.due.get(gpu, self.now + _grace(views[wanted]) + _TO_ANSWER)
+            for wanted in wants
+            for gpu in _leaving_with(views[wanted])
+        }
         return self._replace(due=due | self.overdue)
 
 
 def is_taken(view: GpuUsage) -> bool:
     """Whether a job has it that will not give way."""
     return not all(claim.preemptible for claim in view.claims)
+
+
+def _leaving_with(view: GpuUsage) -> set[int]:
+    """The GPUs that the jobs on this one hold."""
+    return {view.gpu.index}.union(*(claim.gpus for claim in view.claims))
 
 
 def _grace(view: GpuUsage) -> float:
@@ -201,7 +210,7 @@ def _closed_to_preemptible(
     closed = {
         gpu: waiter
         for gpu, waiter in kept.items()
-        if waiter.wants is None or watch.now < watch.free_since.get(gpu, -_HEAD_START) + _HEAD_START
+        if waiter.wants is None or watch.now < watch.free_since.get(gpu, 0) + _HEAD_START
     }
     asking = (waiter for waiter in ahead if watch.now < waiter.asked + LONGEST_GRACE + _TO_ANSWER)
     return closed | {gpu: waiter for waiter in asking for gpu in waiter.wants or ()}
@@ -229,9 +238,8 @@ def _to_ask_for(
     if not (vacated and would_get(vacated)):
         return ()
     for gpu in sorted(vacated, key=dearness, reverse=True):
-        spared = {gpu}.union(*(claim.gpus for claim in views[gpu].claims))
-        if would_get(vacated - spared):
-            vacated -= spared
+        if would_get(fewer := vacated - _leaving_with(views[gpu])):
+            vacated = fewer
     return would_get(vacated)
 
 

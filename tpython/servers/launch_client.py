@@ -273,7 +273,9 @@ def _print(launch: RemoteLaunch, host: Host) -> int:
 
 def _team(launch: RemoteLaunch, named: list[Host]) -> list[Host]:
     request = launch.request
-    for name in ("queue", "wait", "retries", "reservation", "basic", "taskset_debug"):
+    for (
+        name
+    ) in "preemptible queue wait retries kill_silent reservation basic taskset_debug".split():
         if getattr(request, name):
             raise usage(
                 f"--{name} does not work with --nodes on several servers.",
