@@ -63,7 +63,7 @@ def test_installed_elsewhere_it_runs_the_main_job_in_another_environments_python
     shutil.copy(REPOSITORY / "examples/TrainSSL2.py", me.project)
     job = me.spawn(venv / "bin/tpython_ddp4", "--gpus", 0, 1, 2, 3, "TrainSSL2.py", "--lr", "1e-3")
     assert "finished at step 60" in job.finish(patience=240).stdout
-    assert str(packages) in (me.state / "jobs/1/run.sh").read_text()
+    assert f"{venv}/bin/python" in (me.state / "jobs/1/run.sh").read_text()
     assert len(list(venv.glob("bin/tpython*"))) == 17
 
 
