@@ -59,7 +59,7 @@ def test_the_run_and_both_printed_forms_agree(me, shell, ranks):
     (me.home / "script").write_bytes(os.fsencode(script))
     ran = me.spawn(shell, me.home / "script").finish()
     assert seen(ran) == real
-    assert "/workspaces/" in probes(ran.stdout)[0]["env"]["PYTHONPATH"]
+    assert "/workspaces/" in probes(ran.stdout)[0]["env"]["TPYTHON_FROZEN"]
     assert len(probes(me.read("l/og.txt"))) == len(real)
     assert me.workspaces() == []
 

@@ -119,7 +119,7 @@ def test_no_cell_of_an_archives_results_is_a_formula(me):
     with tarfile.open(me.project / path) as archive:
         (name,) = (name for name in archive.getnames() if name.endswith("results.csv"))
         rows = list(csv.reader(io.TextIOWrapper(archive.extractfile(name))))
-    assert rows[1][-1] == "'+1"
+    assert rows[1][rows[0].index("arguments")] == "'+1"
 
 
 def test_a_long_sweep_is_counted_listed_and_killed(me):

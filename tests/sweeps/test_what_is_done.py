@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import random
 import tarfile
 
 import pytest
@@ -241,3 +242,67 @@ def test_a_value_with_a_comma_is_one_value_with_a_note(me):
 def test_a_flag_is_switched_on_and_off_by_a_list(me):
     me.write("s.toml", "command = 'train.py {amp}'\ngrid.amp = [['--amp'], []]")
     assert listed(me, "s.toml") == ["--amp", ""]
+
+
+@pytest.mark.parametrize("line", ["python train.py &", "python train.py > log 2>&1 & # first"])
+def test_a_line_that_ends_in_the_background_is_refused(me, line):
+    me.write("s.txt", line)
+    assert "Remove the &" in me.refused("sweep", "s.txt", code=2)
+
+
+def test_a_line_fails_if_any_part_of_its_pipe_does(me):
+    lines = ["python train.py typo | tee log", "python train.py | cat", "yes | python train.py"]
+    me.write("s.txt", "\n".join(lines))
+    sweep(me, "s.txt", code=1)
+    assert [job["state"] for job in me.jobs()] == ["failed", "succeeded", "succeeded"]
+
+
+# Its score spells out all that it ran with, a digit for each.
+SCORING = """
+    import os, sys
+    from model import CODE
+    command, config, _, value, *extra = sys.argv[1:]
+    open(os.path.expanduser("~/ran"), "a").write(value + "\\n")
+    print(f"score={command}{os.getcwd()[-1]}{open(config).read()}{CODE}{value}{len(extra)}")
+"""
+CHANGES = ["command", "folder", "config", "code", "values", "extra", "clean", "nothing"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_after_each_change_the_right_points_run_and_the_table_is_true(me, seed):
+    chance = random.Random(seed)
+    now = dict.fromkeys(["command", "folder", "config", "code"], 1)
+    values, rows = ["1", "2"], {}  # By value and extra arguments: score, code and being outdated.
+    me.write("train.py", SCORING)
+    me.commit()
+    for change in ["nothing", *chance.sample(CHANGES, len(CHANGES)), "nothing"]:
+        extra = ("-e",) if change == "extra" else ()
+        if change in now:
+            now[change] += 1
+        elif change == "values":
+            values = [chance.choice(values), "3"]
+        elif change == "clean":
+            me.run("clean", "--older_than", "0")
+        chosen = [chance.choice(values)] if rows and chance.random() < 0.4 else values
+        me.write("model.py", f"CODE = {now['code']}")
+        me.write("../run.yaml", str(now["config"]))
+        folder = me.write(f"folder{now['folder']}/.keep").parent
+        command = f"../train.py {now['command']} ../../run.yaml"
+        me.write("s.toml", f"command = '{command}'\nmetrics = ['score']\ngrid.a = {values}")
+        only = [word for value in chosen for word in ("--only", f"a={value}")]
+
+        inputs = f"{now['command']}{now['folder']}{now['config']}"
+        due = [v for v in chosen if not rows.get((v, extra), [""])[0].startswith(inputs)]
+        assert sweep(me, "s.toml", "--workdir", folder, *only, "--", *extra) == sorted(due), change
+        for (value, its_extra), row in rows.items():
+            row[2] |= not row[0].startswith(inputs) or (its_extra > extra and value in due)
+        for value in due:
+            rows[value, extra] = [f"{inputs}{now['code']}{value}{len(extra)}", now["code"], False]
+
+        table = {
+            (p["values"]["a"], tuple(p["extra_args"])): p for p in me.json("results", "s")["points"]
+        }
+        said = {key: (p["metrics"]["score"], p["out_of_date"]) for key, p in table.items()}
+        assert said == {key: (int(row[0]), row[2]) for key, row in rows.items()}, change
+        codes = {(table[key]["code"], row[1]) for key, row in rows.items()}
+        assert len(codes) == len(dict(codes)) == len({code for _, code in codes})

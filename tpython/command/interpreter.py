@@ -54,6 +54,18 @@ def find_python(env: Mapping[str, str], cwd: str) -> str | None:
     return first_found(("python", "python3"), env, cwd)
 
 
+def inactive_environment(python: str, env: Mapping[str, str], cwd: str) -> str:
+    """A hint for a failed import, if `cwd` has a virtual environment that `python` is not of."""
+    with suppress(TpythonError):
+        ran = locate(python, env, cwd)
+        for name in (".venv", "venv", "env"):
+            folder = os.path.realpath(f"{cwd}/{name}/bin")
+            is_other = folder != os.path.realpath(os.path.dirname(ran))
+            if is_other and os.path.exists(f"{folder}/python"):
+                return f"the job ran in {ran}. To run it in {name}, add --python {name}"
+    return ""
+
+
 def ask_torch(python: str, env: Mapping[str, str], cwd: str) -> Callable[[], Versions | None]:
     """Start asking. The returned function waits for the versions, or None if there is no torch."""
     process = subprocess.Popen(

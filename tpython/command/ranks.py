@@ -73,9 +73,18 @@ def _escape_macros(word: str) -> str:
     return word.replace("$", "$$") if re.search(r"\$(\$|\{?local_rank)", word) else word
 
 
+def _failing_with_its_pipe(line: str) -> str:
+    """Make `python t.py | tee log` fail if Python does. `yes` and `head` break every pipe."""
+    has_pipe = re.search(r"(?<!\|)\|(?!\|)", line) and not re.search(
+        r"\byes\s*\||\|\s*head\b", line
+    )
+    return f"set -o pipefail; {line}" if has_pipe else line
+
+
 def side_by_side(shell: str, commands: Sequence[str]) -> list[str]:
     """All commands run to their end. The first in the list that failed gives the exit code."""
     commands = [re.sub("^(?=[-+])", " ", line) for line in commands]  # Or it is the shell's option.
+    commands = list(map(_failing_with_its_pipe, commands))
     if len(commands) == 1:
         return [shell, "-c", commands[0]]
     return ["bash", "-c", _EACH, "each", shell, *commands]

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from tpython.base.errors import did_you_mean, usage
-from tpython.command import torchrun
+from tpython.command import shell, torchrun
 from tpython.config.flags import (
     FLAGS,
     GPU_CHOICES,
@@ -202,7 +202,9 @@ def _take_flag(
             parsed.append(flag.parse(value))
         except ValueError as error:
             if spelled == "-c":
-                hint = "For Python's own -c, use: tpython exec python -c ..."
+                cause = f"tpython's -c is short for --cpu_range, which takes {error}."
+                fix = f"For Python's own -c, use: tpython exec python -c {shell.quote(value)}"
+                raise usage(cause, fix) from None
             shown = "that" if name in ("notify", "env") else repr(value)
             raise usage(f"{spelled} takes {error}, not {shown}.", hint) from None
     if flag.takes == "repeated":

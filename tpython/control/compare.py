@@ -12,9 +12,10 @@ from tpython.base.errors import TpythonError
 from tpython.command import shell
 from tpython.config import flags
 from tpython.control.ids import JobSelection
-from tpython.jobs import leaving, saved_code, submissions, sweep_records
+from tpython.jobs import leaving, saved_code, submissions, surroundings, sweep_records
 from tpython.jobs.records import Job
 from tpython.jobs.submissions import Submission
+from tpython.jobs.surroundings import Surroundings
 from tpython.model import Request
 from tpython.workspace import choose
 
@@ -31,6 +32,9 @@ class ComparedRun(NamedTuple):
     root: str = ""
     no_code: str = ""
     command_digest: str = ""  # It differs also where `arguments` hides a value.
+    # Its surroundings, and what they would be today.
+    then: Surroundings | None = None
+    today: Surroundings | None = None
 
 
 def run_of(selection: JobSelection) -> ComparedRun:
@@ -38,6 +42,9 @@ def run_of(selection: JobSelection) -> ComparedRun:
     submission, label = submissions.of(job), text.job_label(job.id)
     run = ComparedRun(job.id, _arguments(job, submission), _variables(submission), {})
     run = run._replace(command_digest=sweep_records.digest(*job.request.command))
+    context = submission.context._replace(env=submission.context.env | secrets.split(os.environ)[1])
+    today = surroundings.now(job.program.python, context, submission.workspace)
+    run = run._replace(then=surroundings.of(job), today=today)
     try:
         root = saved_code.to_restore(submission, f"job {label}").root
         return run._replace(files=saved_code.read(submission), root=root)
@@ -48,6 +55,7 @@ def run_of(selection: JobSelection) -> ComparedRun:
 
 
 def with_today(run: ComparedRun) -> Iterator[bytes]:
+    yield from _not_frozen(run.then, run.today)
     saved, root = dict(run.files), run.root
     changes: dict[str, tuple[bytes | None, bytes | None]] = dict(
         saved_code.differences(saved, root)
@@ -66,12 +74,18 @@ def two_runs(one: ComparedRun, other: ComparedRun) -> Iterator[bytes]:
     if look_alike and one.command_digest != other.command_digest:
         yield b"the commands differ in a value that is hidden as a secret\n"
     yield from _section("environment", one.variables, other.variables)
+    yield from _not_frozen(one.then, other.then)
     if why := one.no_code or other.no_code:
         text.say(f"{why} So the code is not compared.")
         return
     then, now = one.files, other.files
     for name in sorted(name for name in {*then, *now} if then.get(name) != now.get(name)):
         yield from _change(name, then.get(name), now.get(name))
+
+
+def _not_frozen(one: Surroundings | None, other: Surroundings | None) -> Iterator[bytes]:
+    for change in surroundings.changes(one, other):
+        yield os.fsencode(f"changed: {text.printable(change)}\n")
 
 
 def _section(title: str, one: Mapping[str, str], other: Mapping[str, str]) -> Iterator[bytes]:

@@ -13,7 +13,7 @@ from tpython.config import flags
 from tpython.config.flags import Options
 from tpython.control.ids import JobSelection
 from tpython.control.submit import spec_of
-from tpython.jobs import saved_code, submissions
+from tpython.jobs import saved_code, submissions, surroundings
 from tpython.jobs.records import Job
 from tpython.jobs.submissions import Submission
 from tpython.launch import resolve
@@ -27,6 +27,9 @@ _ONCE = (
     "reservation",
     "force",
     "fresh_code",
+    "code",
+    "python",
+    "env",
     "shell",
     "conda_env",
     "notify",
@@ -101,10 +104,16 @@ def spec_from(job: Job, typed: Options, extra: Sequence[str]) -> JobSpec:
     before = with_extra(flags_of(job), extra) | sender
     if any(name in typed for name in flags.GPU_CHOICES) and "gpus" not in typed:
         before["gpus_at"] = None
-    reuses = not typed.get("fresh_code") and typed.get("new_dir", request.new_dir)
+    other_code = typed.get("fresh_code") or typed.get("code")
+    reuses = not other_code and typed.get("new_dir", request.new_dir)
     saved = saved_code.to_restore(submission, f"job {text.job_label(job.id)}") if reuses else None
     env = None if "shell" in typed or "conda_env" in typed else environment_of(submission)
-    return spec_of(*resolve.resolve(typed, inherited=before, env=env), saved)
+    spec = spec_of(*resolve.resolve(typed, inherited=before, env=env), saved)
+    python = spec.context.python or job.program.python
+    today = surroundings.now(python, spec.context, submission.workspace)
+    if changed := text.some(surroundings.changes(surroundings.of(job), today), 10):
+        text.say(f"changed since job {text.job_label(job.id)} ran: {changed}.")
+    return spec
 
 
 def environment_of(submission: Submission) -> Env:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cache
 
 from tpython.base.errors import NOT_FOUND, TpythonError, did_you_mean, usage
-from tpython.command import arguments, declared, interpreter
+from tpython.command import arguments, declared, interpreter, shell
 from tpython.command.declared import Declared
 from tpython.launch import gpu_words
 from tpython.model import Context, JobSpec, Program, Request, Workspace
@@ -40,6 +40,8 @@ def _examine(request: Request, context: Context, saved: Workspace | None) -> Pro
     path = os.path.join(context.cwd, request.target)
     gone = saved and request.kind == "script" and not os.path.exists(path)
     script = os.path.realpath(path) if gone else _script(request, context.cwd)
+    if request.kind == "script":
+        _refuse_what_is_no_script(request, script)
     special = os.path.basename(script) in context.settings.meta_scripts
     old = saved.restored if saved else ""
     found = _declared(script, context.cwd, special, old) if script else Declared()
@@ -59,6 +61,19 @@ def _examine(request: Request, context: Context, saved: Workspace | None) -> Pro
         and found.wandb in ("value", "list")
         and "WANDB_MODE" not in context.env,
     )
+
+
+def _refuse_what_is_no_script(request: Request, script: str) -> None:
+    typed, rest = request.target, shell.join(request.args)
+    if typed.endswith(".ipynb"):
+        fix = f"Use: tpython exec jupyter execute {shell.quote(typed)}"
+        raise usage(f"{typed} is a notebook, which Python cannot run.", fix)
+    if script and not typed.endswith(".py") and os.access(script, os.X_OK):
+        with open(script, "rb") as file:
+            if file.read(4) == b"\x7fELF":
+                how = "--python" if os.path.basename(typed).startswith("python") else "exec"
+                fix = f"Use: tpython {how} {shell.quote(typed)} {rest}".rstrip()
+                raise usage(f"{typed} is a program, and no Python script.", fix)
 
 
 def script_of(request: Request, cwd: str) -> str:

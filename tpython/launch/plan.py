@@ -25,9 +25,10 @@ def make_plan(spec: JobSpec, placement: Placement, code: Code, job: Job | None =
         return plan._replace(env=caller | plan.env | _job_variables(job, plan, spec.context))
     if spec.context.python:  # No environment is active in the shell that gets a server's plan.
         plan = plan._replace(env={"PATH": caller["PATH"]} | plan.env)
-    if not (spec.request.shell or spec.request.conda_env):
+    request = spec.request
+    if not (request.shell or request.conda_env or request.env or request.python):
         return plan
-    # A printed plan must also set what those two flags have changed.
+    # A printed plan must also set what those flags have changed.
     changed = {name: value for name, value in caller.items() if os.environ.get(name) != value}
     return plan._replace(env=changed | plan.env)
 

@@ -142,7 +142,6 @@ def run_again(
 
     os.environ.update(variables)
     spec = rerun.spec_from(records.read(job_id), typed | {"host": ""}, extra)
-    spec.context.env.update(variables)
     if spec.request.prints_only:
         raise TpythonError("--basic and --taskset_debug print a rerun only on its own server.")
     return start.start(spec, "", with_consent(caller, spec.request))

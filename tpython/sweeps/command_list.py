@@ -47,6 +47,11 @@ def read(content: str, path: str, shell: str, *, with_extra: bool) -> list[str]:
                 f"{path}, line {at}: each line runs in its own shell, so this has no effect.",
                 "Join it to each command with &&, or do it before `tpython sweep`.",
             )
+        if re.search(r"(?<![&>])&( _#)?$", bare):
+            raise usage(
+                f"{path}, line {at}: with its closing &, it would count as done at once.",
+                "Remove the &. The lines run side by side anyway.",
+            )
         if with_extra and bare.endswith(" _#"):
             raise usage(
                 f"{path}, line {at}: its comment would hide the extra arguments.",

@@ -183,7 +183,8 @@ def _names(source: Source, choices: Mapping[str, Choice]) -> dict[str, None]:
 
 def _restore(source: Source, today: Mapping[str, None]) -> Snapshot:
     if paths.inside(source.saved, snapshot.folder()):
-        return _reopen(source.saved)
+        found = _reopen(source.saved)
+        return snapshot.with_todays(found, [os.path.relpath(p, found.root) for p in source.scripts])
     from tpython.workspace import restore
 
     with snapshot.scratch_folder() as staging:

@@ -176,6 +176,12 @@ def take(root: str, names: Iterable[str], staged: Mapping[str, str] | None = Non
     return made
 
 
+def with_todays(saved: Snapshot, names: Iterable[str]) -> Snapshot:
+    """`saved`, with the project's files of those names that it lacks."""
+    _, new = _reuse(saved, (name for name in names if name not in saved.files))
+    return assemble(saved, dict(saved.files), new, {})
+
+
 def assemble(
     latest: Snapshot, files: dict[str, Entry], new: dict[str, Entry], unstamped: Mapping[str, str]
 ) -> Snapshot:

@@ -17,10 +17,9 @@ from tpython.base import locks, paths, runtime, text
 from tpython.base.errors import TpythonError, from_os
 from tpython.gpus import cores
 from tpython.gpus.claims import Claim
-from tpython.jobs import changes, leftovers, reservations, saved_code, submissions
+from tpython.jobs import changes, leftovers, reservations, submissions
 from tpython.jobs.lifecycle import OwnedJob
 from tpython.jobs.records import Job
-from tpython.jobs.submissions import Submission
 from tpython.launch import probes
 from tpython.process import guard, log, signals, streams, tree
 from tpython.process.guard import Guard
@@ -155,8 +154,6 @@ class Keeper:
         )
         self.supervisor.on_suspend = self._note_suspension
         self.supervisor.on_tick.append(self._keep_claim)
-        if job.foreground and saved_code.lacks_edits(start.submission):
-            self.supervisor.helpers.add(_record_edits_aside(start.submission))
         for note in filter(None, [*self.notes, *ready.notes]):
             self._say(note)
         self._say(start_line(start, ready, self.workspace), routine=True)
@@ -275,17 +272,3 @@ class Keeper:
         locks.release(in_use)
         if submissions.is_over(self.job.submission):
             leftovers.close(self.start.submission, self._say)
-
-
-def _record_edits_aside(submission: Submission) -> int:
-    """Record the diff against the commit in another process, whose imports we never carry."""
-    if pid := os.fork():
-        return pid
-    try:
-        streams.silence()
-        os.closerange(3, 1024)
-        os.nice(5)
-        time.sleep(0.02)  # Let the job start first.
-        saved_code.record_edits(submission)
-    finally:
-        os._exit(0)

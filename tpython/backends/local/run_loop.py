@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,16 +13,18 @@ from topology import driver
 from tpython.backends.local.interruptions import Interruptions
 from tpython.backends.local.monitor import Monitor
 from tpython.backends.local.start import Ready, Start
-from tpython.base import paths, units
+from tpython.base import units
 from tpython.base.errors import CANNOT_START, NOT_EXECUTABLE, TpythonError
-from tpython.command import ranks
+from tpython.command import interpreter, ranks
 from tpython.gpus import meter, packing
 from tpython.gpus.reserve import GpuReserver
-from tpython.jobs import cause, records
+from tpython.jobs import cause, records, saved_code
 from tpython.jobs.lifecycle import OwnedJob
+from tpython.jobs.records import Job
+from tpython.jobs.submissions import Submission
 from tpython.launch import gpu_needs, printed
 from tpython.model import Workspace
-from tpython.process import signals
+from tpython.process import signals, streams
 from tpython.process.supervisor import Supervisor
 from tpython.workspace import configs
 from tpython.workspace.running import Run
@@ -66,6 +69,7 @@ def run(
         _spawn(supervisor, ready, attempt, say)
         if attempt == 1:
             _save_script(start, ready, code.workspace, say)
+            _record_aside(ready.job, start.submission, supervisor)
         exit_code = supervisor.wait(request.kill_after, monitor.start, if_it_lasts)
         if nodes:
             exit_code = nodes.finish(exit_code)
@@ -107,6 +111,10 @@ def run(
             fields["cause"] += "".join(_greedy_neighbours(start))
         if hint := cause.hint(request, exit_code, output, failure):
             say(hint)
+        elif request.is_python and "ModuleNotFoundError" in failure.cause:
+            cwd, env = start.submission.context.cwd, start.submission.context.env
+            if hint := interpreter.inactive_environment(job.program.python, env, cwd):
+                say(hint)
     if damage:
         return Ending("failed", damage, fields | {"exit_code": CANNOT_START}, staying)
     if gave_way or crowded:
@@ -156,13 +164,39 @@ def _save_script(
     start: Start, ready: Ready, workspace: Workspace | None, say: Callable[[str], None]
 ) -> None:
     spec = start.submission.spec_of(ready.job)
-    if workspace and paths.inside(workspace.restored, paths.home()):  # It is a rerun.
-        spec = spec._replace(saved=workspace)
+    if workspace and (saved := saved_code.path_of(start.submission._replace(workspace=workspace))):
+        spec = spec._replace(saved=workspace._replace(restored=saved))
     try:
         content = printed.whole_script(spec, ready.placement, workspace.commit if workspace else "")
         printed.save_script(ready.job, content)
     except OSError as error:
         say(f"cannot save the run's script: {error.strerror}. The job goes on.")
+
+
+def _record_aside(job: Job, submission: Submission, supervisor: Supervisor) -> None:
+    """Record the job's surroundings and edits in another process, which keeps nobody waiting."""
+    if job.request.reserves:
+        return
+    if submission.size > 1:
+        from tpython.jobs import surroundings
+
+        if not surroundings.link(job, submission):
+            return
+    if pid := os.fork():
+        supervisor.helpers.add(pid)
+        return
+    try:
+        streams.silence()
+        os.closerange(3, 1024)
+        os.nice(5)
+        time.sleep(0.02)  # Let the job start first.
+        from tpython.jobs import surroundings
+
+        surroundings.record(job, submission)
+        if job.foreground:  # For any other, its launcher has.
+            saved_code.record_edits(submission)
+    finally:
+        os._exit(0)
 
 
 def _was_crowded_out(start: Start, monitor: Monitor, last_output: bytes) -> bool:

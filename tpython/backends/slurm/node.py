@@ -13,7 +13,15 @@ from tpython.base import locks, paths, text
 from tpython.base.errors import TpythonError
 from tpython.command import threads
 from tpython.gpus.machine import allowed_cpus, divide_grant, load_machine
-from tpython.jobs import leftovers, lifecycle, notify, records, submissions, written_files
+from tpython.jobs import (
+    leftovers,
+    lifecycle,
+    notify,
+    records,
+    submissions,
+    surroundings,
+    written_files,
+)
 from tpython.model import CpuShare, Settings
 from tpython.process import signals
 
@@ -27,6 +35,7 @@ def starting(number: str) -> int:
     submission = submissions.of(job)
     if submission.metrics_from and job.attempts <= 1:
         written_files.note_start(job, submission)
+    surroundings.record(job, submission)
     if not submission.workspace:
         return script.NO_DRIFT
     # This waits if the workspace is being emptied.
