@@ -302,7 +302,9 @@ def test_after_each_change_the_right_points_run_and_the_table_is_true(me, seed):
         table = {
             (p["values"]["a"], tuple(p["extra_args"])): p for p in me.json("results", "s")["points"]
         }
-        said = {key: (p["metrics"]["score"], p["out_of_date"]) for key, p in table.items()}
+        said = {
+            key: (p["metrics"]["score"], p.get("out_of_date", False)) for key, p in table.items()
+        }
         assert said == {key: (int(row[0]), row[2]) for key, row in rows.items()}, change
         codes = {(table[key]["code"], row[1]) for key, row in rows.items()}
         assert len(codes) == len(dict(codes)) == len({code for _, code in codes})
