@@ -259,6 +259,16 @@ def test_hydra_points_that_would_share_a_folder_are_warned_of(me):
     assert "Hydra" not in me.run("sweep", "h.toml", "--wait", "--again").stderr
 
 
+def test_hydra_points_get_their_own_folders_unless_a_config_names_one(me):
+    me.write("train.py", "# @hydra.main(config_name='config')")
+    me.write("h.toml", 'command = "train.py"\narg_style = "hydra"\ngrid.lr = [1, 2]')
+    listed = me.run("sweep", "h.toml", "--list")
+    folders = {line.partition("hydra.run.dir=outputs/")[2] for line in listed.stdout.splitlines()}
+    assert (len(folders), listed.stderr) == (2, "")
+    me.write("conf/config.yaml", "hydra:\n  run:\n    dir: runs/${lr}")
+    assert "hydra.run.dir" not in me.run("sweep", "h.toml", "--list").stdout
+
+
 def test_a_line_whose_script_has_changed_since_runs_the_frozen_one(me):
     me.write("train.py", "print('old')")
     me.write("lines.txt", "python train.py --lr 1\npython probe.py")

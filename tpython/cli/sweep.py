@@ -68,9 +68,6 @@ def run(words: list[str]) -> int:
         started = (
             sweep.run(servers, order, options) if order else sweep.resume(servers, options, extra)
         )
-        side_by_side = sum(part.jobs for part in started.submitted.values()) > 1
-        if order and order.sweep.advice and side_by_side and order.max_parallel != 1:
-            text.say(order.sweep.advice)
         servers.errors.update(started.failures)
         code = servers.complain()
         if not options.get("quiet"):
@@ -83,7 +80,7 @@ def run(words: list[str]) -> int:
         from tpython.sweeps import archive
 
         record = sweep_records.read(started.name, started.root)
-        print(archive.pack(record, sweep_records.variant(extra)))
+        print(archive.pack(record, sweep_records.variant(extra), words))
     return code or outcome
 
 
@@ -103,8 +100,6 @@ def _print(order: Order, options: Options) -> None:
             print(_command(spec.request))
         else:
             print(render(spec, here), end="")
-    if options.get("list") and order.sweep.advice:
-        text.say(order.sweep.advice)
 
 
 def _command(request: Request) -> str:

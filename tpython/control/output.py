@@ -43,9 +43,9 @@ def _failed(job_ids: list[int], lines: int) -> None:
         job = records.read(ids[0])
         others = f" and {len(ids) - 1:,} more" if len(ids) > 1 else ""
         print(f"==> job {text.job_label(job.id)}{others}: {text.printable(why)} <==", flush=True)
-        start = log_reading.start_of_last_lines(job.log, lines, job.log_end)
         end = job.log_end or (info.st_size if (info := files.look(job.log)) else 0)
-        _copy(job.log, max(start, job.log_start, end - lines * _LONGEST_LINE), end)
+        earliest = max(job.log_start, end - lines * _LONGEST_LINE)
+        _copy(job.log, log_reading.start_of_last_lines(job.log, lines, end, earliest), end)
     if not groups:
         text.say("none of those jobs has failed.")
 

@@ -8,7 +8,6 @@ from collections.abc import Collection, Mapping
 
 from tpython.base import files, secrets
 from tpython.jobs import notify
-from tpython.jobs.submissions import Submission
 from tpython.model import Context
 from tpython.workspace import choose, git, kinds
 
@@ -48,13 +47,11 @@ def held_back(
     return [name for name in sources if os.path.normpath(name) not in asked and stays(name)]
 
 
-def held_back_of_job(submission: Submission, copies: Mapping[str, str]) -> list[str]:
+def held_back_of_saved(root: str, copies: Mapping[str, str], context: Context) -> list[str]:
     """The same for saved code. What another machine sent has passed the rule there."""
-    if submission.context.origin or not submission.workspace:
+    if context.origin:
         return []
-    root = submission.workspace.root
-    tracked = frozenset(git.entries(git.tracked(root)().output))
-    return held_back(root, copies, tracked, submission.context)
+    return held_back(root, copies, frozenset(git.entries(git.tracked(root)().output)), context)
 
 
 def without_secrets(name: str, content: bytes, known: Collection[str] = ()) -> bytes:

@@ -51,7 +51,7 @@ def of_job(job_id: int) -> ProjectCode:
         fix = "Add --fresh_code to run today's code."
         raise TpythonError(f"the code of {job} is no longer kept whole.", fix)
     sources = taken.copies()
-    staying = leaving.held_back_of_job(submission, sources)
+    staying = leaving.held_back_of_saved(saved.root, sources, submission.context)
     code = ProjectCode(saved.root, saved.commit, saved.dirty, False, tuple(staying))
     return _with_files(code, sources)
 

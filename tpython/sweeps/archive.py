@@ -2,47 +2,66 @@
 
 from __future__ import annotations
 
-import io
 import os
 import re
 import tarfile
 import time
 from collections.abc import Sequence
+from contextlib import suppress
+from io import BytesIO
+from tempfile import TemporaryFile
+from typing import IO
 
-from tpython.base import store, text
+from tpython.base import files, secrets, store, text
 from tpython.command import shell
-from tpython.jobs import notify, saved_code, sweep_records
+from tpython.config import settings
+from tpython.jobs import leaving, saved_code, sweep_records
 from tpython.jobs.sweep_records import SweepRecord
-from tpython.model import Workspace
+from tpython.model import Context, Workspace
 from tpython.sweeps import metrics, results, runs
 from tpython.sweeps.runs import TableRun
-from tpython.workspace import provenance
+from tpython.workspace import provenance, snapshot
 from tpython.workspace.restore import VERSION_HEADER
 
+_BLOCK = 1 << 20
 
-def pack(record: SweepRecord, kind: str) -> str:
-    """Returns the new file's path. It holds no environment, and nothing that git ignores."""
+
+def pack(record: SweepRecord, kind: str, typed: Sequence[str]) -> str:
+    """Returns the new file's path. `typed` are the words of the command that ran the sweep."""
     table = list(runs.of_ids(record.current, record))
     stem = f"{record.name.replace('/', '_')}-{time.strftime('%Y%m%d-%H%M%S')}"
     path, run = f"{stem}.tar.gz", record.runs[kind]
-    with tarfile.open(path, "x:gz", pax_headers={VERSION_HEADER: str(store.VERSION)}) as bundle:
+    known = secrets.values_in(os.environ, [*typed, os.fsdecode(files.read_if_there(run["file"]))])
+    files.write(path, how=os.O_EXCL, mode=0o666)
+    with tarfile.open(path, "w:gz", pax_headers={VERSION_HEADER: str(store.VERSION)}) as bundle:
 
-        def add(name: str, content: bytes) -> None:
+        def add(name: str, content: IO[bytes], mode: int = 0o644) -> None:
             member = tarfile.TarInfo(f"{stem}/{name}")
-            member.size, member.mtime = len(content), int(time.time())
-            bundle.addfile(member, io.BytesIO(content))
+            member.size, member.mtime = content.seek(0, os.SEEK_END), int(time.time())
+            member.mode = mode
+            if not mode & 0o044:  # Others must not read it through the archive either.
+                os.chmod(path, 0o600)
+            content.seek(0)
+            bundle.addfile(member, content)
 
-        add(re.sub(r"\.py$", ".toml", os.path.basename(run["file"])), run["text"].encode())
-        add("results.csv", _results(record, table))
+        add(re.sub(r"\.py$", ".toml", os.path.basename(run["file"])), BytesIO(run["text"].encode()))
+        add("results.csv", BytesIO(_results(record, table)))
         for folder, workspace in _folders_of_code(record, table).items():
-            for name, content in _code(workspace).items():
-                add(os.path.normpath(f"{folder}/{name}"), content)
+            for name, copy in _code(workspace).items():
+                shown = leaving.without_secrets(name, whole := files.read(copy), known)
+                if shown != whole:
+                    text.say(f"the archive has {name} with its secrets hidden.")
+                add(
+                    os.path.normpath(f"{folder}/{name}"),
+                    BytesIO(shown),
+                    os.stat(copy).st_mode & 0o777,
+                )
         for job in (each.job for each in table if each.kept_metrics is None):
             if os.path.isfile(job.log):
-                with open(job.log, "rb") as log:
-                    bundle.addfile(
-                        bundle.gettarinfo(arcname=f"{stem}/logs/{job.point}.txt", fileobj=log), log
-                    )
+                with open(job.log, "rb") as log, TemporaryFile(dir=".") as hidden:
+                    while block := log.read(_BLOCK) + log.readline(_BLOCK):
+                        hidden.write(os.fsencode(secrets.hide(os.fsdecode(block), known)))
+                    add(f"logs/{job.without_secrets().point}.txt", hidden)
     return path
 
 
@@ -61,19 +80,27 @@ def _folders_of_code(record: SweepRecord, table: Sequence[TableRun]) -> dict[str
     return folders
 
 
-def _code(workspace: Workspace) -> dict[str, bytes]:
-    try:
-        code = saved_code.files_of(workspace)
-    except FileNotFoundError:
+def _code(workspace: Workspace) -> dict[str, str]:
+    """The saved copy of each file that may leave the machine, and that git does not ignore."""
+    root, taken = workspace.root, None
+    with suppress(FileNotFoundError):
+        taken = snapshot.read(workspace.snapshot)
+    if not taken or taken.missing():
         text.say("the archive lacks some points' code, which is no longer kept.")
         return {}
-    shown = set(code) - provenance.ignored(workspace.root, code)
-    if code and not shown:
+    copies = {name: taken.copy_of(name) for name in sorted(taken.under_root())}
+    os.umask(umask := os.umask(0o077))
+    context = Context(root, {}, settings.load(root).settings, umask)
+    left_out = provenance.ignored(root, copies).union(
+        leaving.held_back_of_saved(root, copies, context)
+    )
+    if copies and left_out == copies.keys():
         text.say("the archive holds no code: git ignores all of it, or cannot say what it ignores.")
-    for name in shown:
-        if name.endswith(".toml"):  # Another sweep's file, perhaps.
-            code[name] = os.fsencode(notify.without_urls(os.fsdecode(code[name])))
-    return {name: code[name] for name in sorted(shown)}
+    elif left_out:
+        text.say(
+            f"the archive leaves out what is private or ignored: {text.some(sorted(left_out))}."
+        )
+    return {name: copy for name, copy in copies.items() if name not in left_out}
 
 
 def _results(record: SweepRecord, table: Sequence[TableRun]) -> bytes:

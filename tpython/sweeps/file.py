@@ -26,11 +26,6 @@ _KEYS = (
     *("launch", *_AXES, "exclude", "include"),
 )
 _PLACEHOLDER = r"(?<!\$)\{([^{}\s]+)\}"
-_HYDRA_FOLDERS = (
-    "unless your config says otherwise, Hydra names a run's folder by the second, so points that "
-    "start together overwrite each other's outputs.\n"
-    'To keep them apart, add "hydra.run.dir=outputs/{name}" to the command.'
-)
 
 
 class Point(NamedTuple):
@@ -49,7 +44,7 @@ class Sweep(NamedTuple):
     command: str = ""  # A digest of it.
     has_sets: bool = False
     completed_flag: str = ""
-    advice: str = ""  # For when its points run side by side.
+    leaves_folder_to_hydra: bool = False
     metrics: tuple[str, ...] = ()
     metrics_from: str = ""
     repeat: tuple[str, ...] = ()
@@ -143,7 +138,6 @@ def _from_toml(whole: Table, stem: str, overrides: Overrides) -> Sweep:
     name = table.convert("name", flags.line) if table.get("name", str, "") else stem
     launch = _launch(table.table("launch"))
     apart = re.search(r"\{name\}|hydra\.run\.dir", " ".join([*command, *keys, *overrides.extra]))
-    advice = _HYDRA_FOLDERS if style == "hydra" and not apart else ""
     return Sweep(
         name,
         points,
@@ -153,7 +147,7 @@ def _from_toml(whole: Table, stem: str, overrides: Overrides) -> Sweep:
         command=grid.digest([command, style]),
         has_sets=bool(overrides.sets),
         completed_flag=table.get("completed_flag", str, ""),
-        advice=advice,
+        leaves_folder_to_hydra=style == "hydra" and not apart,
         metrics=_metrics(table),
         metrics_from=table.get("metrics_from", str, ""),
         repeat=grid.repeat_keys(table),

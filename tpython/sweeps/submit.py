@@ -20,10 +20,10 @@ from tpython.control.submit import SweepOptions, code_of, spec_of, submit
 from tpython.jobs import notify, saved_code, submissions, sweep_records
 from tpython.jobs.submissions import Submission
 from tpython.jobs.sweep_records import SweepRecord
-from tpython.launch import resolve
+from tpython.launch import check_program, resolve
 from tpython.launch.resolve import EnvKey
 from tpython.model import Context, Env, JobSpec, Request, Workspace
-from tpython.sweeps import changed_flags, file, grid, inputs, points, review
+from tpython.sweeps import changed_flags, file, grid, hydra, inputs, points, review
 from tpython.sweeps.file import Point, Sweep
 from tpython.sweeps.inputs import Inputs
 from tpython.sweeps.review import PointState, Review
@@ -155,6 +155,13 @@ def _request_of(point: Point, spec: JobSpec, own: Options, order: Order) -> Requ
     request = shared._replace(**own)
     if "gpus_at" in own and any(name in order.typed for name in flags.GPU_CHOICES):
         request = request._replace(gpus_at=request.gpus_at if request.gpus else None)
+    if order.sweep.leaves_folder_to_hydra:
+        script = check_program.script_of(request._replace(basic=True), spec.context.cwd)
+        if hydra.has_default_folder(script, spec.context.cwd):
+            own_args = request.args[: len(request.args) - len(order.extra)]
+            request = request._replace(
+                args=(*own_args, hydra.OWN_FOLDER + point.name, *order.extra)
+            )
     if log_file := request.log_file:
         log_file = os.path.normpath(os.path.join(spec.context.cwd, log_file))
         log_file = log_file.replace("{name}", point.name)
