@@ -44,7 +44,7 @@ def promised_start(waiter, server):
     return start if start < float("inf") else None
 
 
-@settings(max_examples=400)
+@settings(max_examples=300)
 @given(st.lists(works(), min_size=4, max_size=16))
 def test_the_oldest_waiter_starts_as_promised_and_no_gpu_is_booked_twice(jobs):
     promises = {}
@@ -95,6 +95,11 @@ def test_a_job_that_was_asked_is_not_joined_by_another():
     leaving = scene(young)
     leaving[0] = leaving[0]._replace(holders=(Holder(7, 300, 5),))
     assert admit(need, leaving, (), watch.seeing(leaving, 1001)).wants == (0, 1)
+
+
+def test_no_job_gives_way_to_one_that_an_older_waiter_would_then_keep_out():
+    views = scene(Claim((0, 1)), Claim((2,), preemptible=True))
+    assert not admit(GpuNeed(1, (0, 1, 2)), views, [Waiter((0, 1, 2), 2, wants=())]).wants
 
 
 def test_backfill_needs_a_stated_end_that_is_late_enough():

@@ -33,12 +33,13 @@ def test_every_start_but_the_first_gets_the_words(me, ranks):
     ]
 
 
-def test_a_sweep_fills_in_each_points_keys(me):
+def test_a_sweep_fills_in_each_points_keys_and_so_does_a_rerun(me):
     me.write("job.py", FAILS)
     launch = "[launch]\nretries = 2\nresume_with = '--from {tag}/{name}.pt'"
     me.write("s.toml", f"command = 'job.py'\n{launch}\n[grid]\ntag = [\"it's a\", 'b']")
     me.run("sweep", "s.toml", "--wait")
-    for job_id, point, tag in ((1, 1, "it's a"), (2, 2, "b")):
+    me.run("wait", me.run("rerun", "1").stdout.strip())
+    for job_id, point, tag in ((1, 1, "it's a"), (2, 2, "b"), (3, 1, "it's a")):
         path = f"{tag}/{me.record(point)['point']}.pt"
         assert starts(me.log(job_id))[2] == ("3", ["--tag", tag, "--from", path])
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+import shlex
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from tpython.base import environment, secrets, text
 from tpython.base.errors import usage
-from tpython.command import shell
+from tpython.command import arguments, shell
 from tpython.config import flags
 from tpython.config.flags import Options
 from tpython.control.ids import JobSelection
@@ -44,6 +45,7 @@ def flags_of(job: Job) -> Options:
     del before["notify"]
     if job.point:  # Other users see the name, and a point's holds its values.
         before["name"] = request.name.removesuffix(f"/{job.point}")
+        before["resume_with"] = shlex.join(arguments.to_resume(request, job.point, job.values))
     if request.kind == "each":
         before["shell"] = request.shell
     return before | {"workdir": cwd}

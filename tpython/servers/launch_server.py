@@ -110,7 +110,7 @@ def room(setup: Setup) -> Room:
     running = {claim.job for claim in claims if claim.uid == os.getuid()}
     others = sum(waiter.uid != os.getuid() for waiter in overview.waiters)
     return Room(
-        refusal=verdict.reason if verdict and not verdict.gpus else "",
+        refusal=verdict.reason if verdict and not (verdict.gpus or verdict.wants) else "",
         gpus=sum(not gpu.problem for gpu in machine.gpus),
         free=len(waiting.free_gpus(overview)),
         waiting=others + len(set(records.active_ids()) - running),
