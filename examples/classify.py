@@ -7,6 +7,7 @@ import random
 parser = argparse.ArgumentParser()
 parser.add_argument("--lr", type=float, required=True)
 parser.add_argument("--scale", type=float, required=True)
+parser.add_argument("--seed", type=int, default=0)
 args = parser.parse_args()
 
 
@@ -14,7 +15,7 @@ def predict(score):
     return 1 / (1 + math.exp(-score))
 
 
-chance = random.Random(0)
+chance = random.Random(args.seed)
 data = [(chance.gauss(2 * y - 1, 1) * args.scale, y) for y in (0, 1) * 200]
 train, held_out, weight = data[:300], data[300:], 0.0
 for epoch in range(5):

@@ -39,11 +39,11 @@ def test_commands_run(examples, block):
 
 def test_the_walk_through_shows_true_output(examples):
     def plain(output):
-        return re.sub(r"[\d.]+s\b", "TIME", output).split()
+        return re.sub(r"[\d.]+s\b|\b[0-9a-f]{7}\b", "TIME or CODE", output).split()
 
     shown = "".join(block.values[0] for block in blocks("console"))
     steps = re.findall(r"(?m)^\$ (.*)\n((?:[^$].*\n)*)", shown)
-    assert len(steps) == 5
+    assert len(steps) == 7
     for command, output in steps:
         result = examples.spawn("bash", "-c", f"{command} 2>&1").finish(None)
         assert plain(result.stdout) == plain(output)

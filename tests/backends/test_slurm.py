@@ -427,6 +427,16 @@ def test_causes_and_results_of_a_sweep(me):
     assert me.job(int(later.stdout))["state"] == "succeeded"
 
 
+def test_each_run_of_a_point_keeps_its_part_of_a_file_and_a_log(me):
+    appends = "print(json.dumps({'a': x}), file=open('m.jsonl', 'a'))"
+    me.write("p.py", f"import json, sys; x = int(sys.argv[-1]); print('b', x); {appends}")
+    me.write("s.toml", "command = 'p.py 1'\nmetrics = ['min:a', 'b']\nmetrics_from = 'm.jsonl'")
+    for extra in ((), ("--", "2")):
+        me.run("sweep", "s.toml", "--slurm", "--gpus", "none", "--log_file", "l", "--wait", *extra)
+    found = [point["metrics"] for point in me.json("results", "s")["points"]]
+    assert found == [{"min:a": 1, "b": 1}, {"min:a": 2, "b": 2}]
+
+
 def test_update_does_what_slurm_allows_and_refuses_the_rest(me):
     me.settings(POLICY)
     me.write("s.toml", "command = 'probe.py'\n[grid]\nx = [1, 2, 3]")

@@ -170,8 +170,8 @@ def _mentions(blocks: Iterable[bytes], metric: Metric) -> Iterator[tuple[str, re
 def _value(word: str, found: re.Match[str], metric: Metric) -> float | None:
     """None if the line reports no result, and nan if it reports that there is none."""
     text, at = found.string, found.start()
-    start = text.rfind("\n", 0, at) + 1
-    line = text[start : text.find("\n", at) % (len(text) + 1)]
+    start, end = text.rfind("\n", 0, at) + 1, text.find("\n", at)
+    line = text[start:] if end < 0 else text[start:end]
     if metric.pattern:
         if line.startswith("tpython: "):
             return None
@@ -197,12 +197,11 @@ def _is_no_result(line: str, column: int, above: str) -> bool:
     if not (line.startswith((" ", "\t")) or line.endswith(",")):
         return False
     lines = above.split("\n")
-    heads = (head for head in reversed(lines) if not re.match(r"\s|.*,$|\w+:$|$", head))
-    sections = (head for head in reversed(lines) if not re.match(r"\s|.*,$|$", head))
-    return bool(re.match(_QUOTES, lines[-1])) or any(
-        re.search(rf"{_SETTINGS}[-=:({{ ]*$", head) and not re.search("(?i)result|best", head)
-        for head in (next(sections, ""), next(heads, ""))
+    heading = next((head for head in reversed(lines) if not re.match(r"\s|.*,$|$", head)), "")
+    is_dump = re.search(rf"{_SETTINGS}[-=:({{ ]*$", heading) and not re.search(
+        "(?i)result|best", heading
     )
+    return bool(is_dump or re.match(_QUOTES, lines[-1]))
 
 
 def _with_a_pattern(line: str, mentions: list[re.Match[str]], metric: Metric) -> str:
