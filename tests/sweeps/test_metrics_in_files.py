@@ -103,7 +103,7 @@ def column(me, *words, key="min:loss"):
     return [point["metrics"][key] for point in me.json("results", "s", *words)["points"]]
 
 
-@pytest.mark.parametrize("mode", ["w"])
+@pytest.mark.parametrize("mode", ["w", "a"])
 @pytest.mark.parametrize("flags", [(), ("--cwd", "copy")])
 def test_each_run_keeps_what_it_wrote(me, mode, flags):
     sweep(me, mode)
@@ -118,6 +118,25 @@ def test_a_run_that_goes_on_from_an_earlier_one_keeps_its_best(me):
     me.run("sweep", "s.toml", "--wait", "--only", "x=1")
     me.run("sweep", "s.toml", "--wait", "--only", "x=1", "--", "step,loss", "1,0.1", "2,0.8", "3,1")
     assert column(me) == [0.1, 0.1]
+
+
+@pytest.mark.parametrize(("flags", "best"), [((), 0.5), (("--resume_with", "again"), 0.1)])
+def test_a_failed_attempt_counts_only_if_the_next_goes_on_from_it(me, flags, best):
+    me.write(
+        "t.py",
+        """
+        import os, sys
+        is_first = os.environ["TPYTHON_ATTEMPT"] == "1"
+        loss = 0.1 if is_first else 0.5
+        print("filed", loss, sep="\\n", file=open("m.csv", "a"))
+        print("logged", loss)
+        sys.exit(is_first)
+        """,
+    )
+    metrics = "metrics = ['min:filed', 'min:logged']\nmetrics_from = 'm.csv'"
+    me.write("s.toml", f"command = 't.py'\n{metrics}")
+    me.run("sweep", "s.toml", "--wait", "--retries", "1", *flags)
+    assert list(me.json("results", "s")["points"][0]["metrics"].values()) == [best, best]
 
 
 def test_an_earlier_runs_file_is_not_this_runs(me):

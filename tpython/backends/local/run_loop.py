@@ -66,6 +66,13 @@ def run(
     while True:
         supervisor.streams.forget_tail()
         interruptions.reset()
+        goes_on = attempt > 1 and (
+            request.resume_with or (retried == job.retried and not job.alone)
+        )
+        if start.submission.metrics_from and not goes_on:
+            from tpython.jobs import written_files
+
+            written_files.note_start(job, start.submission)
         _spawn(supervisor, ready, attempt, say)
         if attempt == 1:
             _save_script(start, ready, code.workspace, say)
