@@ -15,12 +15,11 @@ def test_a_sweeps_jobs_show_what_differs(me):
     assert me.run("jobs", "s").stderr == ""
 
 
-def test_diff_never_calls_two_commands_the_same(me):
-    me.run("probe.py", "--key", "first")
-    me.run("probe.py", "--key", "second")
-    me.run("-O", "probe.py", "--key", "second")
-    assert (
-        me.run("diff", "1", "2").stdout
-        == "the commands differ in a value that is hidden as a secret\n"
-    )
-    assert "+ -O probe.py" in me.run("diff", "2", "3").stdout
+def test_diff_shows_how_two_commands_differ_or_says_what_it_left_out(me):
+    for words in (["--key", "first"], ["--key", "second"], ["--password", "hunter22"]):
+        me.run("probe.py", *words)
+    me.run("-O", "probe.py", "--password", "hunter22")
+    assert "+ probe.py --key second" in me.run("diff", "1", "2").stdout
+    shown = me.run("diff", "3", "4")
+    assert "+ -O probe.py" in shown.stdout
+    assert "secret values in the commands are not compared" in shown.stderr

@@ -43,6 +43,7 @@ def read(log, word="loss"):
 )
 def test_the_last_plain_number_is_taken(line):
     assert read(f"loss=0.9\n{line}\n") == 0.31
+    assert read(f"loss=0.9\n{line}\n", "min:loss") == 0.31
 
 
 @pytest.mark.parametrize(

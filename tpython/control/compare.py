@@ -12,7 +12,7 @@ from tpython.base.errors import TpythonError
 from tpython.command import shell
 from tpython.config import flags
 from tpython.control.ids import JobSelection
-from tpython.jobs import leaving, saved_code, submissions, surroundings, sweep_records
+from tpython.jobs import leaving, saved_code, submissions, surroundings
 from tpython.jobs.records import Job
 from tpython.jobs.submissions import Submission
 from tpython.jobs.surroundings import Surroundings
@@ -31,7 +31,6 @@ class ComparedRun(NamedTuple):
     files: Mapping[str, bytes] = {}
     root: str = ""
     no_code: str = ""
-    command_digest: str = ""  # It differs also where `arguments` hides a value.
     # Its surroundings, and what they would be today.
     then: Surroundings | None = None
     today: Surroundings | None = None
@@ -41,7 +40,6 @@ def run_of(selection: JobSelection) -> ComparedRun:
     job = selection.one_job("diff")
     submission, label = submissions.of(job), text.job_label(job.id)
     run = ComparedRun(job.id, _arguments(job, submission), _variables(submission), {})
-    run = run._replace(command_digest=sweep_records.digest(*job.request.command))
     context = submission.context._replace(env=submission.context.env | secrets.split(os.environ)[1])
     today = surroundings.now(job.program.python, context, submission.workspace)
     run = run._replace(then=surroundings.of(job), today=today)
@@ -70,9 +68,8 @@ def with_today(run: ComparedRun) -> Iterator[bytes]:
 
 def two_runs(one: ComparedRun, other: ComparedRun) -> Iterator[bytes]:
     yield from _section("arguments", one.arguments, other.arguments)
-    look_alike = one.arguments["command"] == other.arguments["command"]
-    if look_alike and one.command_digest != other.command_digest:
-        yield b"the commands differ in a value that is hidden as a secret\n"
+    if secrets.HIDDEN in one.arguments["command"]:
+        text.say("the secret values in the commands are not compared.")
     yield from _section("environment", one.variables, other.variables)
     yield from _not_frozen(one.then, other.then)
     if why := one.no_code or other.no_code:

@@ -31,6 +31,10 @@ _AFTER_NAME = (
     rf"""["']?(?!{_BAR})(?:[ \t]*[=:](?![=:])[ \t]*"""
     rf"|(?:[ \t]*[|│][ \t]*|[ \t]+)(?={_NUMBER}|{_WRAPPER}))(?:{_PLAIN})?"
 )
+# The forms of a plain number that most logs have. After any other, its group is empty.
+_USUAL = (
+    r"""(?:'?[=: ] ?(-?\d+\.?\d*(?:e-\d+)?)(?= *[\n\]}]|,? +(?:[-|] )?'?(?!o[fu])[A-Za-z]{2})|)"""
+)
 # tpython's own lines, a command, a line of a drawn traceback, and a bar that shows only its share.
 _NO_RESULT = (
     r"tpython: |.*\bpython[\d.]* .*\.py |[│ ]*│ [❱ ] *\d+ "
@@ -120,51 +124,75 @@ class Curve:
 
 def in_log(blocks: Iterable[bytes], metric: Metric) -> float | None:
     """`blocks` hold whole lines, the last block first. Raises UnclearError."""
-    sign, best = -1 if metric.best == "max" else 1, math.inf
-    for word, found in _mentions(blocks, metric):
-        # Only a number that would be the best is worth a look at its line.
-        if metric.best and word and not sign * float(word.replace(",", "")) < best:
-            continue
-        if (value := _value(word, found, metric)) is not None:
-            if not metric.best:
-                return finite(value)
-            best = min(best, sign * value)
+    if not metric.best:
+        return finite(next(_values(blocks, metric), None))
+    sign = -1 if metric.best == "max" else 1
+    best = math.inf
+    for text in _texts(blocks, metric):
+        best = _lowest(text, metric, sign, best)
     return finite(sign * best)
 
 
+def _lowest(text: str, metric: Metric, sign: int, so_far: float) -> float:
+    """Of the values times `sign`. Only a number that would be the lowest has its line looked at."""
+    words = [] if metric.pattern else _mention(metric.name, _USUAL).findall(text)
+    if words and all(words):  # A log may have millions, so the usual form has a quick way.
+        word = min(words, key=float) if sign > 0 else max(words, key=float)
+        if sign * float(word) >= so_far:
+            return so_far
+        found = _mention(metric.name).search(text, text.rfind("\n", 0, text.find(word)) + 1)
+        if found and found["number"] == word and _value(word, found, metric) is not None:
+            return sign * float(word)
+    for word, found in _mentions(text, metric):
+        may_be_lowest = not word or sign * float(word.replace(",", "")) < so_far
+        if may_be_lowest and (value := _value(word, found, metric)) is not None:
+            so_far = min(so_far, sign * value)
+    return so_far
+
+
 def curve_in_log(blocks: Iterable[bytes], metric: Metric) -> list[tuple[float, float]]:
-    values = (_value(word, found, metric) for word, found in _mentions(blocks, metric))
     curve = Curve()
-    for value in reversed(array("d", (value for value in values if value is not None))):
+    for value in reversed(array("d", _values(blocks, metric))):
         curve.add(math.nan, value)
     return curve.points
 
 
-@cache
-def _mention(name: str) -> re.Pattern[str]:
-    """The name comes first, since a pattern that starts with plain text is searched for fast."""
-    return re.compile(rf"{re.escape(name)}(?<![\w./-]{re.escape(name)}){_AFTER_NAME}")
+def _values(blocks: Iterable[bytes], metric: Metric) -> Iterator[float]:
+    """The last comes first."""
+    for text in _texts(blocks, metric):
+        for word, found in _mentions(text, metric):
+            if (value := _value(word, found, metric)) is not None:
+                yield value
 
 
-def _mentions(blocks: Iterable[bytes], metric: Metric) -> Iterator[tuple[str, re.Match[str]]]:
-    """Each place that names the metric, the last first, with its number if that is plain."""
+def _texts(blocks: Iterable[bytes], metric: Metric) -> Iterator[str]:
+    """The blocks that may have the metric, as plain lines."""
     needed = b"" if metric.pattern else metric.name.encode(errors="replace")
     for block in blocks:
-        if needed not in block:
-            continue
-        if b"\x1b" in block:
-            block = re.sub(rb"\x1b\[[\d;?]*[A-Za-z]", b"", block)
-        text = block.replace(b"\r", b"\n").replace(b"\b", b"\n").decode(errors="replace")
-        if not metric.pattern:
-            for found in reversed(list(_mention(metric.name).finditer(text))):
-                yield found["number"], found
-            continue
-        own = re.compile(metric.pattern)
-        for line in reversed(text.split("\n")):
-            for found in reversed(list(own.finditer(line))) if own.search(line) else ():
-                if found[1] is not None:
-                    number = plain_number(found[1].rstrip(",;"))
-                    yield "" if number is None else repr(number), found
+        if needed in block:
+            if b"\x1b" in block:
+                block = re.sub(rb"\x1b\[[\d;?]*[A-Za-z]", b"", block)
+            yield block.replace(b"\r", b"\n").replace(b"\b", b"\n").decode(errors="replace")
+
+
+@cache
+def _mention(name: str, after: str = _AFTER_NAME) -> re.Pattern[str]:
+    """The name comes first, since a pattern that starts with plain text is searched for fast."""
+    return re.compile(rf"{re.escape(name)}(?<![\w./-]{re.escape(name)}){after}")
+
+
+def _mentions(text: str, metric: Metric) -> Iterator[tuple[str, re.Match[str]]]:
+    """Each place that names the metric, the last first, with its number if that is plain."""
+    if not metric.pattern:
+        for found in reversed(list(_mention(metric.name).finditer(text))):
+            yield found["number"], found
+        return
+    own = re.compile(metric.pattern)
+    for line in filter(own.search, reversed(text.split("\n"))):
+        for found in reversed(list(own.finditer(line))):
+            if found[1] is not None:
+                number = plain_number(found[1].rstrip(",;"))
+                yield "" if number is None else repr(number), found
 
 
 def _value(word: str, found: re.Match[str], metric: Metric) -> float | None:
