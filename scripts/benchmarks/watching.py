@@ -88,7 +88,7 @@ def long_log(user: User) -> Iterator[Result]:
 def results(user: User) -> Iterator[Result]:
     user.write("flood.py", FLOOD)
     user.write("epochs.py", EPOCHS)
-    # `first_loss` stands only at the start, so each log must be read whole.
+    # `first_loss` is only on the first line, `val_loss` on every 100th, and `train_loss` on all.
     for name, count, script in (("many", 1000, "epochs.py"), ("long", 1, "flood.py 1000")):
         line = f"echo first_loss=0.5; python -S {script}; : {{}}\n"
         user.write(f"{name}.txt", "".join(map(line.format, range(count))))
@@ -99,7 +99,7 @@ def results(user: User) -> Iterator[Result]:
         timed = ("/usr/bin/time", "-f", "%M", "tpython", "results", name, "--metric", metric)
         return int(user.spawn(*timed).finish().stderr.split()[-1]) / 1024
 
-    for metric, value in (("first_loss", 0.5), ("min:val_loss", 0.1)):
+    for metric, value in (("first_loss", 0.5), ("min:val_loss", 0.1), ("min:train_loss", 0.6931)):
         words = ("results", "many", "--metric", metric)
         assert {point["metrics"][metric] for point in user.json(*words)["points"]} == {value}
         name = metric.removeprefix("min:")
