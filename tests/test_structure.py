@@ -73,7 +73,8 @@ def test_the_hook_imports_nothing_of_tpythons():
 
 
 def test_one_function_changes_a_state_one_submits_and_one_makes_a_plan():
-    assert modules_with(r"(_replace|update)\([^)]*\bstate=") == {"tpython.jobs.lifecycle"}
+    setters = modules_with(r"(_replace|update)\([^)]*\bstate=")
+    assert setters == {"tpython.jobs.lifecycle", "tpython.jobs.records"}  # That reads `killed`.
     assert modules_with(r"\brecords\.write\(") == {"tpython.jobs.lifecycle", "tpython.launch.draft"}
     assert modules_with(r"with draft\(") == {"tpython.control.submit"}
     assert modules_with(r"command\.build import build|import .*\bbuild\b") == {

@@ -1,7 +1,8 @@
 """NVIDIA's Driver, asked in a child process.
 
 A process must close NVML before it forks, and opening it again can take seconds. So one that
-forks often leaves NVML to a child, which keeps it open and ends with its parent.
+forks often leaves NVML to a child, which keeps it open and ends with its parent. A launch does
+too, since the child imports pynvml while the launch imports the rest of tpython.
 """
 
 from __future__ import annotations
@@ -27,8 +28,8 @@ class ChildDriver:
 
     def __init__(self, on_start: Callable[[], None]) -> None:
         self.on_start = on_start
-        self.line: socket.socket | None = None
-        os.register_at_fork(after_in_child=self._hang_up)
+        self.line: socket.socket | None = self._start()
+        os.register_at_fork(after_in_child=self.hang_up)
 
     def __getattr__(self, question: str) -> Callable[..., Any]:
         return partial(self._ask, question)
@@ -47,7 +48,7 @@ class ChildDriver:
             line.send(pickle.dumps((question, args)))
             answer = pickle.loads(line.recv(_LONGEST_MESSAGE))
         except (OSError, EOFError):  # The child was killed. The next question starts another.
-            self._hang_up()
+            self.hang_up()
             answer = _answer(question, args)
             nvml.let_go()
         if isinstance(answer, DriverError):
@@ -63,12 +64,14 @@ class ChildDriver:
             os.closerange(3, theirs.fileno())
             os.closerange(theirs.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
             self.on_start()
+            nvml.bindings()
             while message := theirs.recv(_LONGEST_MESSAGE):
                 theirs.send(pickle.dumps(_answer(*pickle.loads(message))))
         finally:
             os._exit(0)
 
-    def _hang_up(self) -> None:
+    def hang_up(self) -> None:
+        """End the child."""
         if self.line:
             self.line.close()
         self.line = None

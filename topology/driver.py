@@ -4,10 +4,13 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from topology import nvml, sysfs
 from topology.protocol import Driver, DriverError, Gpu
+
+if TYPE_CHECKING:
+    from topology.child_driver import ChildDriver
 
 # The variables through which any vendor's GPUs are chosen.
 DEVICE_VARIABLES = (
@@ -63,10 +66,16 @@ def _amd() -> Driver | None:
 
 
 def ask_in_child(on_start: Callable[[], None]) -> None:
-    """For a process that forks often. Call it before the first question."""
+    """Leave NVML to a child, which calls `on_start` first. Call it before the first question."""
     from topology.child_driver import ChildDriver
 
     _in_child[os.getpid()] = cast(Driver, ChildDriver(on_start))
+
+
+def end_child() -> None:
+    """From now on, ask in this process."""
+    if child := _in_child.pop(os.getpid(), None):
+        cast("ChildDriver", child).hang_up()
 
 
 def allocating_as_needed(env: Mapping[str, str]) -> dict[str, str]:

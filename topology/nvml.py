@@ -63,7 +63,7 @@ class _Session:
 
     def open(self) -> bool:
         """False on a machine without the library. Raises DriverError."""
-        nvml = _nvml()
+        nvml = bindings()
         with self.turn:
             try:
                 if not self.is_open:
@@ -97,8 +97,8 @@ class _Session:
     def close(self) -> None:
         with self.turn:
             if self.is_open:
-                with suppress(_nvml().NVMLError, TimeoutError):
-                    self.call("stop", _PATIENCE, _nvml().nvmlShutdown)
+                with suppress(bindings().NVMLError, TimeoutError):
+                    self.call("stop", _PATIENCE, bindings().nvmlShutdown)
             if self.worker:  # The caller may be about to fork.
                 self.worker.orders.put(None)
                 self.worker.join(_PATIENCE)
@@ -115,7 +115,8 @@ def _broken(why: object) -> DriverError:
     )
 
 
-def _nvml() -> Any:
+def bindings() -> Any:
+    """pynvml, which is slow to import."""
     import pynvml
 
     return pynvml
@@ -131,14 +132,14 @@ def _in_time(subject: Any, otherwise: _T, question: Callable[..., _T], *args: ob
 
 def _handle(index: int) -> Any:
     if index not in _session.handles:
-        _session.handles[index] = _nvml().nvmlDeviceGetHandleByIndex(index)
+        _session.handles[index] = bindings().nvmlDeviceGetHandleByIndex(index)
     return _session.handles[index]
 
 
 def _ask(index: int, question: Callable[..., Any], *args: object) -> Any:
     try:
         return question(_handle(index), *args)
-    except (_nvml().NVMLError, UnicodeDecodeError):
+    except (bindings().NVMLError, UnicodeDecodeError):
         return None
 
 
@@ -175,16 +176,16 @@ def driver_version() -> str | None:
     if not _session.open():
         return None
     try:
-        return str(_nvml().nvmlSystemGetDriverVersion())
-    except _nvml().NVMLError:
+        return str(bindings().nvmlSystemGetDriverVersion())
+    except bindings().NVMLError:
         return "unknown"
 
 
 def gpus() -> tuple[Gpu, ...]:
     """Every GPU, by nvidia-smi's index. Raises DriverError."""
     try:
-        count = _nvml().nvmlDeviceGetCount() if _session.open() else 0
-    except _nvml().NVMLError as error:
+        count = bindings().nvmlDeviceGetCount() if _session.open() else 0
+    except bindings().NVMLError as error:
         _session.close()
         raise _broken(error) from None
     silent = (Gpu(index, problem=_SILENT, sick=True) for index in range(count))
@@ -193,7 +194,7 @@ def gpus() -> tuple[Gpu, ...]:
 
 
 def _describe(index: int) -> Gpu:
-    nvml = _nvml()
+    nvml = bindings()
     problem = sickness = _sickness(index)
     pci, memory = _ask(index, nvml.nvmlDeviceGetPciInfo), _memory(index)
     mig, mode = _ask(index, nvml.nvmlDeviceGetMigMode), _ask(index, nvml.nvmlDeviceGetComputeMode)
@@ -218,7 +219,7 @@ def _sickness(index: int) -> str:
     """What is wrong with the GPU, if anything. The answer is noted for `pause`."""
     sickness, _health[index] = "", (time.monotonic(), _SILENT)
     if error := _health_error(index):
-        reset = error.value == _nvml().NVML_ERROR_RESET_REQUIRED
+        reset = error.value == bindings().NVML_ERROR_RESET_REQUIRED
         sickness = "requires a reset" if reset else f"is lost or not accessible (NVML: {error})"
     _health[index] = (time.monotonic(), sickness)
     return sickness
@@ -229,7 +230,7 @@ def _health_error(index: int) -> Any:
 
     Nor do some healthy ones give that, so a second question tells them apart.
     """
-    nvml = _nvml()
+    nvml = bindings()
     certain = (nvml.NVML_ERROR_RESET_REQUIRED, nvml.NVML_ERROR_GPU_IS_LOST)
     harmless = (nvml.NVML_ERROR_NOT_SUPPORTED, nvml.NVML_ERROR_FUNCTION_NOT_FOUND)
     for question in (nvml.nvmlDeviceGetUtilizationRates, nvml.nvmlDeviceGetPerformanceState):
@@ -251,14 +252,14 @@ def _address(pci: Any) -> str:
 
 def _memory(index: int) -> Any:
     # Version 1 counts the driver's own reserve as used, so an idle GPU would look busy.
-    nvml = _nvml()
+    nvml = bindings()
     question = nvml.nvmlDeviceGetMemoryInfo
     return _ask(index, question, nvml.nvmlMemory_v2) or _ask(index, question)
 
 
 def near_cpus(index: int, highest_cpu: int) -> frozenset[int]:
     """The CPUs that NVML calls local. It cuts them to the caller's cpuset, perhaps to nothing."""
-    question = _nvml().nvmlDeviceGetCpuAffinity
+    question = bindings().nvmlDeviceGetCpuAffinity
     words = _in_time(index, None, _ask, question, highest_cpu // 64 + 1) or ()
     return frozenset(
         64 * at + bit for at, word in enumerate(words) for bit in range(64) if word >> bit & 1
@@ -274,7 +275,7 @@ def _running(index: int, kind: str) -> tuple[GpuProcess, ...] | None:
     # Both forms have the same fields. Drivers before 510 lack the third, and the first builds of
     # 535 answer it in a longer structure, which reads as garbage.
     for form in ("v2", "v3"):
-        question = getattr(_nvml(), f"nvmlDeviceGet{kind}RunningProcesses_{form}", None)
+        question = getattr(bindings(), f"nvmlDeviceGet{kind}RunningProcesses_{form}", None)
         if question and (found := _ask(index, question)) is not None:
             return tuple(map(_process, found))
     return None
@@ -306,13 +307,13 @@ def _shares_its_memory(index: int) -> bool:
     """Whether its memory is a NUMA node, which the system fills with its file cache."""
     if any(chip in gpu.name for gpu in last_seen[index : index + 1] for chip in _SUPERCHIPS):
         return True
-    question = getattr(_nvml(), "nvmlDeviceGetNumaNodeId", None)
+    question = getattr(bindings(), "nvmlDeviceGetNumaNodeId", None)
     return question is not None and _ask(index, question) is not None
 
 
 def load(index: int) -> int | None:
     """The whole GPU's utilisation, in percent."""
-    rates = _in_time(index, None, _ask, _nvml().nvmlDeviceGetUtilizationRates)
+    rates = _in_time(index, None, _ask, bindings().nvmlDeviceGetUtilizationRates)
     return None if rates is None else int(rates.gpu)
 
 
@@ -322,7 +323,7 @@ def process_loads(index: int, since: float) -> dict[int, int] | None:
 
 
 def _process_loads(index: int, since: float) -> dict[int, int] | None:
-    nvml = _nvml()
+    nvml = bindings()
     try:
         samples = nvml.nvmlDeviceGetProcessUtilization(_handle(index), int(since * 1e6))
     except nvml.NVMLError as error:
@@ -362,14 +363,14 @@ def _label(a: Gpu, b: Gpu, ends: Mapping[Gpu, list[str]], addresses: set[str]) -
     switched = min(sum(end not in addresses for end in ends[gpu]) for gpu in (a, b))
     if width or (switched and _are_peers(a, b)):
         return f"NV{width or switched}"
-    level = _ask(a.index, _nvml().nvmlDeviceGetTopologyCommonAncestor, _handle(b.index))
+    level = _ask(a.index, bindings().nvmlDeviceGetTopologyCommonAncestor, _handle(b.index))
     return _PCIE_LEVELS.get(level, "")
 
 
 def _nvlink_status(a: Gpu, b: Gpu) -> Any:
     """0 if they can talk over NVLink, a reason's number if not, and None if it is not known."""
     over_nvlink = 2  # NVML_P2P_CAPS_INDEX_NVLINK
-    return _ask(a.index, _nvml().nvmlDeviceGetP2PStatus, _handle(b.index), over_nvlink)
+    return _ask(a.index, bindings().nvmlDeviceGetP2PStatus, _handle(b.index), over_nvlink)
 
 
 def _are_peers(a: Gpu, b: Gpu) -> bool:
@@ -377,7 +378,7 @@ def _are_peers(a: Gpu, b: Gpu) -> bool:
 
 
 def _nvlink_ends(index: int) -> list[str]:
-    nvml, ends = _nvml(), []
+    nvml, ends = bindings(), []
     for link in range(nvml.NVML_NVLINK_MAX_LINKS):
         if _ask(index, nvml.nvmlDeviceGetNvLinkState, link):
             remote = _ask(index, nvml.nvmlDeviceGetNvLinkRemotePciInfo, link)

@@ -7,14 +7,14 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 
+from topology import driver
 from tpython import __version__
 from tpython.base.errors import did_you_mean, usage
 from tpython.cli.verbs import VERBS
 from tpython.command import shell
 from tpython.command.split import split_launch
 from tpython.config.flags import Options
-from tpython.control import start, submit
-from tpython.launch import resolve
+from tpython.process import tree
 
 # What people type who know other tools.
 _MEANT = {
@@ -54,6 +54,12 @@ def _refuse_stray_word(options: Options) -> None:
 
 
 def start_typed(typed: Options) -> int:
+    if not typed.get("host"):
+        # Before the imports below, so that the child works beside them.
+        driver.ask_in_child(lambda: tree.rename_self("tpython-driver"))
+    from tpython.control import start, submit
+    from tpython.launch import resolve
+
     here = ""
     with suppress(FileNotFoundError):
         here = os.getcwd()

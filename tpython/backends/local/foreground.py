@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from topology import driver
 from tpython.backends.local import keeper, waiting
 from tpython.backends.local.keeper import FrontLink, Keeper
 from tpython.backends.local.start import Start
@@ -129,6 +130,7 @@ def _follow_first_node(start: Start) -> int:
 def _attend(start: Start) -> int:
     """Start the job, and return its exit code, which is negative for a signal."""
     sys.stdout.flush()
+    driver.end_child()
     tree.adopt_orphans()
     pty = terminal.open_pty()
     from_front, to_keeper = os.pipe()
