@@ -222,7 +222,7 @@ def _add_inputs(job: Json, submission: Json) -> None:
     extra = next((end for end in endings if sweep_records.variant(end) == variant), [])
     workspace = own.workspace and own.workspace._replace(restored=own.workspace.snapshot)
     reader = inputs.InputReader(root, [workspace] if workspace and workspace.restored else [], ())
-    found = reader.of(old.request, own.context.cwd, dict(old.values), extra)
+    found = reader.of(_as_read_today(old.request), own.context.cwd, dict(old.values), extra)
     for name in found:  # Without the saved code, only its time says that a config is the same.
         about = files.look(os.path.join(root, name))
         if about and not reader.copies and about.st_mtime > (old.ended or old.submitted):
@@ -230,6 +230,18 @@ def _add_inputs(job: Json, submission: Json) -> None:
     starts = (old.point[:at] for at, char in enumerate(old.point) if char == "_")
     named = (start for start in starts if grid.name_of(dict(old.values), start) == old.point)
     job |= {"inputs": list(found.items()), "extra_args": extra, "collection": next(named, "")}
+
+
+def _as_read_today(request: Request) -> Request:
+    """Versions 1 and 2 took a line of torchrun for that of any program or module."""
+    from tpython.command import split, torchrun
+
+    with suppress(TpythonError):
+        if request.kind == "exec":
+            return flags.changed(request, split.split_exec(["--", *request.command], request.ddp))
+        if request.target in torchrun.MODULES:
+            return flags.changed(request, split.split_launch(request.command))
+    return request
 
 
 @cache

@@ -36,20 +36,28 @@ def first_line(user: User, where: str):
 
 def start(user: User) -> Iterator[Result]:
     plain, beside = project(user, "plain", 300), project(user, "beside", 300, data=True)
-    user.spawn("/usr/bin/python3", "-m", "venv", "--without-pip", user.lab.root / "bare").finish()
+    for name in ("bare", "full"):
+        user.spawn("/usr/bin/python3", "-m", "venv", "--without-pip", user.lab.root / name).finish()
+    (site,) = user.lab.root.glob("full/lib/*/site-packages")
+    for number in range(500):
+        (site / f"package{number}-1.0.dist-info").mkdir()
+    full = {"PATH": f"{user.lab.root}/full/bin:{user.env['PATH']}"}
     user.env["PATH"] = f"{user.lab.root}/bare/bin:{user.env['PATH']}"
-    python, basic, launch, with_data = medians(
+    python, basic, launch, with_data, with_packages = medians(
         21,
         timer(user, "python", "-c", "pass"),
         timer(user, "tpython", "--basic", "first.py", cwd=plain),
         first_line(user, plain),
         first_line(user, beside),
+        timer(user, "tpython", "first.py", mark=b"first line", cwd=plain, env=full),
     )
     yield Result("`--basic`, over `python -c pass`", basic / python, against(basic, python), 6)
     work = "Launch to the first line in a 300-file git project, over `python -c pass`"
     yield Result(work, launch / python, against(launch, python), 10)
     work = "The same beside 100,000 ignored files, over without"
     yield Result(work, with_data / launch, against(with_data, launch), 1.15)
+    work = "The same with the versions of 500 packages to record, over with none"
+    yield Result(work, with_packages / launch, against(with_packages, launch), 1.05)
     trace = user.lab.root / "trace"
     user.spawn(*STRACE, trace, "tpython", "first.py", cwd=plain).finish()
     calls = len(calls_in_home(user, trace.read_text()))

@@ -195,6 +195,16 @@ def test_an_earlier_releases_success_counts_for_the_same_config(me, edit, said):
     assert said in me.run("sweep", "s.toml", "--hold").stderr
 
 
+def test_an_earlier_releases_success_with_torchruns_line_counts(me):
+    store_v2(me)
+    record, args = me.record(2), ["--nproc_per_node", "2", "point.py"]
+    request = record["request"]
+    request |= {"kind": "exec", "target": "torchrun", "args": args + request["args"]}
+    (me.state / "jobs/2/job.json").write_text(json.dumps(record))
+    me.write("s.toml", f"command = 'exec torchrun {' '.join(args)}'\ngrid.x = [1]")
+    assert "nothing to run" in me.run("sweep", "s.toml", "--hold").stderr
+
+
 def listed(me, *words):
     result = me.run("sweep", "--list", *words)
     return [line.removeprefix("tpython train.py").strip() for line in result.stdout.splitlines()]

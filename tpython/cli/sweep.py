@@ -85,11 +85,8 @@ def run(words: list[str]) -> int:
 
 
 def _content(path: str, options: Options) -> str:
-    if not path.endswith(".py"):
+    if not (path.endswith(".py") and "set" in options):
         return read_text(path)
-    if "set" not in options:
-        fix = f"Use: tpython sweep {shell.quote(path)} --set lr=0.1 --set lr=0.01"
-        raise usage(f"{path} is a script, and no --set gives it values.", fix)
     return file.for_script(path, options.get("name") or os.path.basename(path).removesuffix(".py"))
 
 

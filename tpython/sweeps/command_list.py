@@ -84,7 +84,7 @@ def _first_broken(lines: Sequence[str], shell: str) -> int | None:
 
 
 def _not_commands(path: str, at: int, fault: str) -> TpythonError:
-    return usage(
-        f"{path}, line {at}: this {fault}, so nothing was run.",
-        "A sweep file is TOML, with `command` and a [grid], or has one whole command on each line.",
-    )
+    fix = "A sweep file is TOML, with `command` and a [grid], or has a whole command on each line."
+    if path.endswith(".py"):
+        fix = "To run a script with several values, add them: --set lr=0.1 --set lr=0.01"
+    return usage(f"{path}, line {at}: this {fault}, so nothing was run.", fix)
