@@ -54,6 +54,8 @@ def test_a_line_of_a_list_gets_the_words(me):
 def test_bad_words_are_refused_at_once(me):
     for words in ("--from 'a", " ", "a\nb"):
         assert "--resume_with takes" in me.refused("--resume_with", words, "probe.py", code=2)
+    me.write("s.toml", "command = 'probe.py'\n[grid]\nseed = [1]")
+    assert "{sede}" in me.refused("sweep", "s.toml", "--resume_with", "{sede}.pt", code=2)
     assert me.jobs() == []
 
 

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from tpython.base.errors import TpythonError, did_you_mean, usage
 from tpython.command import shell, split
+from tpython.command.arguments import PLACEHOLDER
 from tpython.config import flags
 from tpython.config.files import Table, parse_toml
 from tpython.config.flags import Options
@@ -25,7 +26,6 @@ _KEYS = (
     *("command", "completed_flag", "arg_style", "metrics", "metrics_from", "samples", "seed"),
     *("launch", *_AXES, "exclude", "include"),
 )
-_PLACEHOLDER = r"(?<!\$)\{([^{}\s]+)\}"
 
 
 class Point(NamedTuple):
@@ -117,7 +117,7 @@ def _from_toml(whole: Table, stem: str, overrides: Overrides) -> Sweep:
         raise table.wrong("arg_style", '"flags", "equals" or "hydra"')
     command = _command(table)
     keys, every = grid.expand(table, overrides)
-    _check_placeholders(table, command, keys)
+    check_placeholders(f"{table.path}: the command", command, keys)
     for key, _ in overrides.only:
         if key not in keys:
             raise usage(
@@ -211,13 +211,13 @@ def _command(table: Table) -> list[str]:
     return [grid.word_of(table, "command", word) for word in words]
 
 
-def _check_placeholders(table: Table, command: Sequence[str], keys: set[str]) -> None:
+def check_placeholders(where: str, command: Sequence[str], keys: set[str]) -> None:
     """Other braces are text, such as JSON. A near miss is more likely a typo."""
     for word in command:
-        for key in set(re.findall(_PLACEHOLDER, word)) - keys - {"name"}:
+        for key in set(re.findall(PLACEHOLDER, word)) - keys - {"name"}:
             if key.isidentifier() and (guess := did_you_mean(key, [*keys, "name"], 0.7)):
                 raise usage(
-                    f"{table.path}: the command has {{{key}}}, which is no key of the grid.",
+                    f"{where} has {{{key}}}, which is no key of the grid.",
                     guess.strip(),
                 )
 
@@ -246,7 +246,7 @@ def _options(template: _Template, values: Values, name: str) -> Options:
     words: list[str] = []
     for word in command:
         whole = known.get(word[1:-1]) if word[:1] + word[-1:] == "{}" else None
-        filled = re.sub(_PLACEHOLDER, text_of, word) if "{" in word else word
+        filled = re.sub(PLACEHOLDER, text_of, word) if "{" in word else word
         for one in whole if isinstance(whole, tuple) else [filled]:
             # A value is never one of tpython's flags. The NUL hides it while the line is split.
             words.append(f"\0{one}" if one != word and one in split.AFTER_SCRIPT else one)

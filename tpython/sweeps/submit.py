@@ -117,6 +117,8 @@ def specs(order: Order, wanted: Callable[[str], bool] | None = None) -> Iterator
             own = {name: shared.pop(name) for name in _PER_POINT if name in shared}
             spec = resolved(tuple(shared.items()))
             request = _request_of(point, spec, own, order)
+            if words := request.resume_with:
+                file.check_placeholders("--resume_with", [words], set(dict(point.values)))
             yield spec._replace(request=request, point=point.name, values=point.values)
 
 
