@@ -18,6 +18,45 @@ def shell(text, files, edit="", script=SHOW_CONFIG, when="queued", setup=""):
 
 
 CASES = {
+    "links that the job makes to an edited config": Case(
+        """
+        os.mkdir("run"); os.symlink("../c.yaml", "run/used.yaml")
+        os.remove("best.yaml"); os.symlink(HERE / "run/used.yaml", "best.yaml")
+        pause()
+        os.link("c.yaml", "run/kept.yaml")
+        print([open(name).read() for name in ("run/used.yaml", "best.yaml", "run/kept.yaml")])
+        os.remove("run/kept.yaml")
+        """,
+        CONFIG | {"best.yaml": "none yet"},
+        NEW_CONFIG,
+    ),
+    "a link to a config that the job then writes": Case(
+        f"""
+        os.symlink("c.yaml", "used.yaml"); os.symlink("loop.yaml", "loop.yaml")
+        open("used.yaml", "w").write("the job's")
+        print(open("used.yaml").read(), os.path.exists("loop.yaml")); {SHOW_CONFIG}
+        """,
+        CONFIG,
+    ),
+    **{
+        f"a checkout replaces the working folder before {first}": Case(
+            f"""
+            os.chdir("study"); pause()
+            print({first})
+            print(open("../study/c.yaml").read(), os.listdir() != [])
+            """,
+            {"study/c.yaml": "lr: 1"},
+            "cp -r study saved; rm -r study; mv saved study",
+        )
+        for first in ("open('c.yaml').read()", "os.getcwd()", "open('last.pt', 'w').write('1')")
+    },
+    "the job removes its own working folder": Case(
+        """
+        os.chdir("study"); shutil.rmtree(HERE / "study")
+        print(os.path.exists("c.yaml"), os.system("touch last.pt"))
+        """,
+        {"study/c.yaml": "lr: 1"},
+    ),
     "a library saves in C over the last run's file": Case(
         """
         import ctypes

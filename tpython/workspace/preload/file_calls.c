@@ -159,6 +159,11 @@ WRAP(char *, realpath, (const char *path, char *out)) {
     return out ? out : strdup(real);
 }
 
+WRAP(char *, getcwd, (char *out, size_t size)) {
+    return_to_working_folder();
+    return ORIGINAL(getcwd)(out, size);
+}
+
 DEFINE(char *, __realpath_chk, (const char *path, char *out, UNUSED size_t size)) {
     return our_realpath(path, out);
 }
@@ -226,7 +231,16 @@ DEFINE(int, renameat2, (int at, const char *old, int to, const char *new, unsign
     return with_errno(result);
 }
 
+/* A hard link to an edited file would hold the edit, so the job gets a copy of the frozen form. */
+static NOINLINE bool copy_if_frozen(int at, const char *old, int to, const char *new) {
+    char target[PATH_SIZE];
+    const char *copy = for_reading(at, old, LOOKS_AT_LINK);
+    if (copy == old || !new || !locate(to, for_writing(to, new, CREATES), target)) return false;
+    return copy_file(copy, target, O_EXCL);
+}
+
 DEFINE(int, linkat, (int at, const char *old, int to, const char *new, int flags)) {
+    if (copy_if_frozen(at, old, to, new)) return 0;
     const char *source = for_writing(at, old, NEEDS);
     return with_errno(KERNEL(linkat, at, source, to, for_writing(to, new, CREATES), flags));
 }

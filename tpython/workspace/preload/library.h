@@ -164,6 +164,7 @@ bool is_stale(struct entry *file);
 bool is_frozen(struct entry *file);
 bool is_new(const struct entry *folder, const char *name, char *module);
 bool is_hidden(const struct entry *folder, const char *name);
+bool return_to_working_folder(void);
 const char *for_reading(int at, const char *path, enum reading how);
 const char *for_writing(int at, const char *path, enum writing how);
 bool before_moving(int at, const char *path);

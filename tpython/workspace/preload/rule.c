@@ -4,6 +4,7 @@
 
 /* Stands in the journal once the job has built a library. */
 #define OWN_LIBRARY "a library"
+enum { MOST_LINKS_IN_A_ROW = 8 };
 
 bool is_module(const char *path) { return ends_with(path, ".py") || ends_with(path, ".so"); }
 
@@ -88,13 +89,45 @@ static NOINLINE bool is_bytecode_of_frozen(int at, const char *path) {
     return false;
 }
 
+/* A checkout may remove the job's working folder. The process would be left in a dead one, where
+ * nothing can be read or saved, even once the name is back. Returns whether it was moved. */
+NOINLINE bool return_to_working_folder(void) {
+    char real[PATH_SIZE];
+    if (!job.is_frozen || job.is_git || KERNEL(getcwd, real, sizeof real) != -ENOENT) return false;
+    if (!locate(AT_FDCWD, "", real) || !find(real) || owns(real)) return false;
+    make_folders(real);
+    return !KERNEL(chdir, real);
+}
+
 /* ---- Reading ---- */
+
+/* Follow a symbolic link that is not frozen itself, such as one that the job has made. */
+static NOINLINE struct entry *frozen_behind_link(int at, const char *path) {
+    char real[PATH_SIZE], target[PATH_SIZE];
+    if (!is_link(at, path) || !locate(at, path, real)) return NULL;
+    for (int links = 0; links < MOST_LINKS_IN_A_ROW; links++) {
+        long size = KERNEL(readlinkat, AT_FDCWD, real, target, sizeof target - 1);
+        if (size <= 0) break;
+        target[size] = 0;
+        real[*target == '/' ? 0 : name_of(real) - real] = 0;
+        if (!*JOIN(real, real, target) || !locate(AT_FDCWD, JOIN(target, real), real)) break;
+        struct entry *file = find(real);
+        if (file && is_frozen(file)) return file;
+    }
+    return NULL;
+}
 
 static NOINLINE const char *answer(int at, const char *path, enum reading how) {
     char real[PATH_SIZE];
+    if (*path != '/') return_to_working_folder();
     struct entry *file = *path == '/' ? find(path) : NULL;
     if (!file && !locate(at, path, real)) return path;
-    if (!file && !(file = find(real))) {
+    if (!file) file = find(real);
+    if (how != LOOKS_AT_LINK && (!file || (is_link(at, path) && owns(file->path)))) {
+        struct entry *behind = frozen_behind_link(at, path);
+        if (behind) file = behind;
+    }
+    if (!file) {
         bool makes_package = !strcmp(name_of(real), "__init__.py") && exists(real);
         return makes_package && is_hidden(find_folder_of(real), "__init__.py") ? NOWHERE : path;
     }
@@ -117,11 +150,18 @@ static NOINLINE const char *answer(int at, const char *path, enum reading how) {
     return lasts && !file->is_owned && !owns(file->path) && has_copy(file) ? copy : path;
 }
 
+/* A config under any name may be a link to a frozen one. Data is not worth a call to find out. */
+static bool is_config(const char *name) {
+    const char *dot = strrchr(name, '.');
+    return dot && is_among(dot, ".yaml .yml .toml .gin .ini .cfg");
+}
+
 /* The path that a call which changes nothing must use. git sees today's files, as .git is. */
 const char *for_reading(int at, const char *path, enum reading how) {
     if (!job.is_frozen || job.is_git || !path || !*path) return path;
     const char *name = name_of(path);
     if (may_be_frozen(name, strlen(name))) return answer(at, path, how);
+    if (is_config(name) && is_link(at, path)) return answer(at, path, how);
     bool is_bytecode = how == READS && ends_with(name, ".pyc");
     return is_bytecode && is_bytecode_of_frozen(at, path) ? NOWHERE : path;
 }
@@ -185,6 +225,8 @@ static NOINLINE bool take_over_linked(int at, const char *path, enum writing how
     int fd = KERNEL(openat, at, path, O_PATH | O_CLOEXEC);
     bool found = fd >= 0 && !KERNEL(fstat, fd, &target) && locate(fd, "", real);
     KERNEL(close, fd);
+    struct entry *gone = !found && job.is_frozen ? frozen_behind_link(at, path) : NULL;
+    if (gone && !(gone->was.flags & FOLDER)) return take_over(gone, how);
     if (!found || !S_ISREG(target.st_mode) || job_is_over()) return true;
     share(real);
     for (struct entry *file = frozen.first; job.is_frozen && file < frozen.end; file++) {
@@ -244,6 +286,7 @@ const char *for_writing(int at, const char *path, enum writing how) {
         return NOWHERE;
     struct stat now;
     bool is_there = !KERNEL(newfstatat, at, path, &now, AT_SYMLINK_NOFOLLOW);
+    if (!is_there && *path != '/' && return_to_working_folder()) return for_writing(at, path, how);
     if (is_there && (how == CREATES || how == NEEDS)) return path;
     bool is_linked =
         is_there && (S_ISLNK(now.st_mode) || (S_ISREG(now.st_mode) && now.st_nlink > 1));
