@@ -125,6 +125,15 @@ def test_the_spellings_plan_one_job(me, lab):
         ("exec uv run torchrun --nproc-per-node 4 a.py", {"own_ranks": 4, "target": "uv"}),
         ("exec env A=1 python -m torch.distributed.run --nproc_per_node=2 a.py", {"own_ranks": 2}),
         ("exec python a.py torchrun.log --num_gpus 2", {"own_ranks": None}),
+        ("python -um pkg.train", {"kind": "module", "python_flags": ("-u",)}),
+        ("python -um torch.distributed.run --nproc_per_node 2 a.py", {"ddp": 2, "target": "a.py"}),
+        ("exec python -um torch.distributed.run --nproc_per_node 2 a.py", {"ddp": 2}),
+        ("exec uv run torchrun --nproc 4 a.py", {"own_ranks": 4}),
+        ("exec uv run torchrun -m --nproc 4 pkg.train", {"own_ranks": 4}),
+        ("python -m accelerate.commands.launch --num_processes 2 a.py", {"own_ranks": 2}),
+        ("python -m pkg.train --num_processes 2", {"own_ranks": None}),
+        ("exec accelerate launch -m pkg.train --num_processes 8", {"own_ranks": None}),
+        ("exec deepspeed --include localhost:2,3 --module pkg.train", {"own_ranks": 2}),
         ("exec deepspeed a.py --num_gpus 2", {"own_ranks": None}),
         ("exec accelerate launch --multi_gpu --num_processes 4 a.py", {"own_ranks": 4}),
         ("exec accelerate launch --num_processes 16 --num_machines 2 a.py", {"own_ranks": None}),
@@ -145,6 +154,7 @@ def test_what_a_line_means(line, expected):
         ("--ddp 2 --ngpus 4 --nproc_per_node gpu a.py", "as 2 and as gpu"),
         ("--nproc_per_node cpu a.py", "gpu, auto or a whole number"),
         ("torchrun --nproc_per_node 2", "needs a script"),
+        ("exec NCCL_DEBUG=INFO torchrun a.py", "NCCL_DEBUG=... tpython exec"),
         ("torchrun --rdzv x a.py", "unknown flag --rdzv"),
     ],
 )
@@ -152,6 +162,11 @@ def test_a_line_that_cannot_be_meant_is_refused(line, words):
     with pytest.raises(TpythonError) as refusal:
         split_line(line.split())
     assert words in f"{refusal.value.cause} {refusal.value.fix}"
+
+
+def test_a_shell_script_is_not_handed_to_python(me):
+    me.write("train.sh", "torchrun train.py")
+    assert "Use: tpython exec bash train.sh 4" in me.run("train.sh", "4", code=2).stderr
 
 
 def test_several_nodes_under_exec_only_get_their_gpus(me):

@@ -56,6 +56,9 @@ def split_launch(words: Sequence[str], ddp: int = 0) -> Options:
             sealed = True
         elif re.fullmatch(r"-[uOB]+|-[WX].+", word):
             python_flags.append(word)
+        elif joined := re.fullmatch(r"(-[uOB]+)([mWX].*)", word):  # As in `python -um train`.
+            python_flags.append(joined[1])
+            rest.insert(0, f"-{joined[2]}")
         elif word in ("-W", "-X"):
             python_flags += [word, _value(word, rest, "a value")]
         elif word.startswith("-m"):
@@ -78,6 +81,8 @@ def split_launch(words: Sequence[str], ddp: int = 0) -> Options:
     if launcher:
         sealed |= _take_launcher_line(rest, options, for_torchrun)
     options["args"] = tuple(rest) if sealed else _after_script(rest, options)
+    if options.get("kind") == "module" and not launcher and not options.get("ddp"):
+        options |= torchrun.ranks_of_other_launcher(["-m", target, *options["args"]])
     return torchrun.apply(options, for_torchrun, launcher)
 
 
@@ -92,6 +97,9 @@ def split_exec(words: Sequence[str], ddp: int = 0) -> Options:
         raise usage("exec needs a program.", "Write it as: tpython exec [flags] -- PROGRAM ...")
     if options.pop("each", False):
         return torchrun.apply(options | {"kind": "each", "args": tuple(rest)}, for_torchrun)
+    if setting := re.match(r"[A-Z_][A-Z\d_]*=", rest[0]):
+        fix = f"Set variables first: {setting[0]}... tpython exec ..."
+        raise usage(f"{setting[0]}... is no program.", fix)
     as_typed = options | {"kind": "exec", "target": rest[0], "args": tuple(rest[1:])}
     launcher, args = torchrun.launcher_in(rest)
     if not launcher or args[:1] in (["-h"], ["--help"]):

@@ -13,6 +13,15 @@ from tpython.config.flags import FLAGS, GPU_CHOICES, Options
 
 OLD_MODULE = "torch.distributed.launch"
 MODULES = ("torch.distributed.run", OLD_MODULE)
+_LAUNCHERS = (
+    *MODULES,
+    "torchrun",
+    "accelerate",
+    "accelerate-launch",
+    "accelerate.commands.launch",
+    "deepspeed",
+    "deepspeed.launcher.runner",
+)
 
 
 class Option(NamedTuple):
@@ -78,6 +87,8 @@ def launcher_in(words: Sequence[str]) -> tuple[str, list[str]]:
         return MODULES[0], rest
     while rest[:1] == ["-u"]:
         del rest[0]
+    if rest[:1] == ["-um"]:
+        rest[0] = "-m"
     if re.fullmatch(r"python[\d.]*", program) and rest[:2] in (["-m", name] for name in MODULES):
         return rest[1], rest[2:]
     return "", []
@@ -149,14 +160,12 @@ def own_ranks(count: str) -> Options:
 
 def ranks_of_other_launcher(command: Sequence[str]) -> Options:
     """The same for DeepSpeed, accelerate, and a torchrun behind a program such as `uv run`."""
-    launchers = ("deepspeed", "accelerate", "torchrun", *MODULES)
-    words = dropwhile(lambda word: os.path.basename(word) not in launchers, command)
-    line = " ".join(words).partition(".py ")[0]
+    words = dropwhile(lambda word: os.path.basename(word) not in _LAUNCHERS, command)
+    # The launcher's flags end at the script or the module. Later ones are the script's.
+    line = re.split(r"\.py | (?:-m|--module) [^-]", " ".join(words), maxsplit=1)[0] + " "
     if re.search(r" --num[-_]machines[ =](?!1\b)", line):
         return {}  # accelerate then counts the processes of all machines.
-    if count := re.search(
-        r" --(?:num[-_]gpus|num[-_]processes|nproc[-_]per[-_]node)[ =](\S+)", line
-    ):
+    if count := re.search(r" --(?:num[-_]gpus|num[-_]processes|nproc[-\w]*)[ =](\S+)", line):
         return own_ranks(count[1])
     listed = re.search(r" --(?:include[ =]localhost:|gpu[-_]ids[ =])([\d,]+) ", line)
     return own_ranks(str(len(listed[1].split(",")))) if listed else {}

@@ -68,6 +68,9 @@ def _refuse_what_is_no_script(request: Request, script: str) -> None:
     if typed.endswith(".ipynb"):
         fix = f"Use: tpython exec jupyter execute {shell.quote(typed)}"
         raise usage(f"{typed} is a notebook, which Python cannot run.", fix)
+    if typed.endswith((".sh", ".bash", ".slurm", ".sbatch")):
+        fix = f"Use: tpython exec bash {shell.quote(typed)} {rest}".rstrip()
+        raise usage(f"{typed} is a shell script, which Python cannot run.", fix)
     if script and not typed.endswith(".py") and os.access(script, os.X_OK):
         with open(script, "rb") as file:
             if file.read(4) == b"\x7fELF":
