@@ -89,6 +89,18 @@ def test_a_write_under_a_folder_that_has_gone_creates_it(me):
     assert os.listdir(me.project / "pkg") == ["out.txt"]
 
 
+def test_a_job_whose_folder_a_checkout_has_removed_runs_and_reruns_there(me):
+    me.write("study/main.py", "open('out.txt', 'w').write(open('c.yaml').read())")
+    me.write("study/c.yaml", "lr: 1")
+    me.commit()
+    me.queue("--hold", "--workdir", "study", "main.py")
+    for verb in ("release", "rerun"):
+        shutil.rmtree(me.project / "study")
+        me.run(verb, "1")
+        me.run("wait", "1" if verb == "release" else "2")
+        assert (me.project / "study/out.txt").read_text() == "lr: 1"
+
+
 def test_the_log_names_each_frozen_answer_once(me):
     me.write("main.py", "for _ in 'ab': open('net.py').read()")
     for name in ("net.py", "kernel.cu"):

@@ -89,6 +89,16 @@ class Run:
         return os.path.relpath(path, root) if root and paths.inside(path, root) else path
 
 
+def remake_folder(cwd: str, workspace: Workspace | None) -> None:
+    """Make a job's directory again if it had frozen files and has gone, as after a checkout."""
+    if not workspace or os.path.isdir(cwd) or not os.path.isdir(workspace.root):
+        return
+    with suppress(OSError):
+        names = snapshot.read(workspace.snapshot).under_root()
+        if any(paths.inside(workspace.path_of(name), cwd) for name in names):
+            os.makedirs(cwd, exist_ok=True)
+
+
 @cache
 def _stamps_of_configs(snapshot_name: str) -> dict[str, int | None]:
     """The change time of each frozen file but Python's. None if that proves nothing."""
