@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from tpython.command.interactive import is_interactive
+from tpython.command.interpreter import is_interactive
 from tpython.command.split import split_exec
 from tpython.model import Request
 

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from topology import cpulist, driver
-from tpython.base import paths, runtime
-from tpython.command import arguments, ranks, threads, torchrun
-from tpython.model import Code, JobSpec, Placement, Plan, Program, Request
+from tpython.base import paths, runtime, text
+from tpython.command import arguments, ranks, torchrun
+from tpython.model import Code, CpuShare, JobSpec, Placement, Plan, Program, Request
+
+_NUMEXPR_MOST = 64  # Above this, numexpr prints an error and uses one thread.
+_INHERITED_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_BINDINGS = ("GOMP_CPU_AFFINITY", "KMP_AFFINITY", "OMP_PLACES", "OMP_PROC_BIND")
 
 
 def build(spec: JobSpec, placement: Placement, code: Code, port: int) -> Plan:
@@ -31,10 +37,10 @@ def _plan(spec: JobSpec, placement: Placement, code: Code, port: int, added: lis
     defaults: dict[str, str] = {}
     notes = []
     if share := placement.rank_shares[0] if placement.rank_shares else placement.share:
-        defaults |= threads.counts(share)
-        notes.append(threads.excess_note(share, caller))
+        defaults |= thread_counts(share)
+        notes.append(_too_many_threads(share, caller))
     elif placement.on_node and request.cpus and not request.ddp:
-        defaults |= threads.pool_size(max(1, request.cpus // (placement.gpu_count or 1)))
+        defaults |= _pool_size(max(1, request.cpus // (placement.gpu_count or 1)))
     if placement.gpus and (request.gpu_mem or request.per_gpu):
         defaults |= driver.allocating_as_needed(caller)
     if request.ddp:
@@ -49,11 +55,7 @@ def _plan(spec: JobSpec, placement: Placement, code: Code, port: int, added: lis
         defaults |= ranks.torchrun_defaults(request, program)
     if placement.share and placement.pinned:
         argv = ["taskset", "-c", cpulist.render(placement.share.cpus), *argv]
-    if (
-        placement.pinned
-        and (placement.share or request.ddp)
-        and (names := threads.bindings(caller))
-    ):
+    if placement.pinned and (placement.share or request.ddp) and (names := _bindings(caller)):
         argv = ["env", *(word for name in names for word in ("-u", name)), *argv]
         notes.append(
             f"unset {' and '.join(names)} for the job, so that it stays on all of its cores. "
@@ -97,9 +99,42 @@ def _pins(spec: JobSpec, placement: Placement) -> list[str]:
         return [":".join(["ask", str(spec.request.ddp), *ours]), *paths.step()[:2]]
     if len(placement.rank_shares) < 2:
         return ["-"]
-    first, entries = threads.counts(placement.rank_shares[0]), []
+    first, entries = thread_counts(placement.rank_shares[0]), []
     for share in placement.rank_shares:
-        counts = threads.counts(share).items()
+        counts = thread_counts(share).items()
         own = [f"{n}={v}" for n, v in counts if n not in spec.context.env and v != first.get(n)]
         entries.append(":".join([cpulist.render(share.cpus), *own]))
     return ["/".join(entries)]
+
+
+def thread_counts(share: CpuShare) -> dict[str, str]:
+    """The variables that size the thread pools of a process with this share."""
+    cpus = min(len(share.cpus), share.most or len(share.cpus))
+    threads = min(share.cores, share.most or share.cores)
+    return _pool_size(threads) | {"PYTHON_CPU_COUNT": str(cpus)}
+
+
+def _pool_size(threads: int) -> dict[str, str]:
+    env = {"OMP_NUM_THREADS": str(threads)}
+    if threads > _NUMEXPR_MOST:
+        env["NUMEXPR_MAX_THREADS"] = str(threads)
+    return env
+
+
+def _too_many_threads(share: CpuShare, env: Mapping[str, str]) -> str:
+    """Say which inherited thread counts exceed a process's CPUs. They are kept."""
+    cpus = int(thread_counts(share)["PYTHON_CPU_COUNT"])
+    values = {name: env.get(name, "") for name in _INHERITED_COUNTS}
+    over = [f"{n}={v}" for n, v in values.items() if v.isdecimal() and int(v[:9]) > cpus]
+    if not over:
+        return ""
+    return (
+        f"kept your {' and '.join(over)}, which is more threads than the share of "
+        f"{text.count(cpus, 'CPU')} can run. Unset it, and they fit."
+    )
+
+
+def _bindings(env: Mapping[str, str]) -> list[str]:
+    """The inherited variables with which OpenMP would move the job, or narrow it to one CPU."""
+    harmless = ("", "false", "none", "disabled")
+    return [name for name in _BINDINGS if env.get(name, "").lower() not in harmless]

@@ -1,22 +1,30 @@
-"""Find the job's Python and programs, and learn which torch it has."""
+"""Find the job's Python and programs, which torch it has, and whether someone types into it."""
 
 from __future__ import annotations
 
 import os
 import re
 import subprocess
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from tpython.base import files
 from tpython.base.errors import NOT_EXECUTABLE, NOT_FOUND, TpythonError
+from tpython.model import Request
 
 # Finds torch's version file without importing torch, which takes seconds.
 _FIND_TORCH = (
     "import importlib.util as u, sys; s = u.find_spec('torch'); "
     "print('\\ntorch for', sys.version_info[1], 'at', s.origin) if s and s.origin else None"
 )
+_SHELLS = r"(ba|da|z|k|t?c|fi)?sh"
+_PYTHONS = r"i?python[\d.]*"
+_NOTEBOOKS = (
+    r"ipykernel(_launcher)?|jupyterlab|notebook|nbclassic"
+    r"|jupyter[-_](lab|notebook|nbclassic|server|kernel|console|qtconsole)"
+)
+_FLAGS_WITH_A_VALUE = ("--rcfile", "--init-file", "--profile", "-W", "-X")
 
 
 class Versions(NamedTuple):
@@ -93,3 +101,29 @@ def _version(package: str) -> tuple[int, int]:
         if found := re.search(rb"""__version__[^=\n]*=\s*["'](\d+)\.(\d+)""", source):
             return int(found[1]), int(found[2])
     return (2, 0)  # An unusual build is far more likely new than old.
+
+
+def is_interactive(request: Request) -> bool:
+    """Whether it is a shell or Python without a script, or a Jupyter server or kernel."""
+    if request.kind not in ("exec", "module"):
+        return False
+    return _waits_for_input(request.target, request.args)
+
+
+def _waits_for_input(program: str, args: Sequence[str]) -> bool:
+    name = os.path.basename(program).lower()
+    if name == "jupyter" and args:
+        name = f"jupyter-{args[0]}"
+    if re.fullmatch(_NOTEBOOKS, name) or (name.startswith("ipython") and "kernel" in args[:1]):
+        return True
+    if not re.fullmatch(f"{_SHELLS}|{_PYTHONS}", name):
+        return False
+    words = iter(args)
+    for word in words:
+        if word.startswith("-m") and re.fullmatch(_PYTHONS, name):
+            return _waits_for_input(word[2:] or next(words, ""), list(words))
+        if word in _FLAGS_WITH_A_VALUE:
+            next(words, "")
+        elif not word.startswith("-") or re.match(r"-[A-Za-z]*c|--command", word):
+            return False
+    return True

@@ -7,7 +7,7 @@ import os
 import re
 
 from tpython.base import paths, secrets, store, text, typed_json
-from tpython.command import script, shell
+from tpython.command import shell
 from tpython.jobs.records import Job
 from tpython.launch import code
 from tpython.launch.plan import make_plan
@@ -32,7 +32,7 @@ def freezing(spec: JobSpec, commit: str = "") -> tuple[Code, list[str]]:
         lines.append(f"mkdir -p {shell.quote(program.experiment)} || exit 125")
     if not request.new_dir:
         lines.append("workspace=$(mktemp -d) || exit 125")
-        return Code(context.cwd, preload=Preload(library.path(), script.WORKSPACE)), lines
+        return Code(context.cwd, preload=Preload(library.path(), shell.WORKSPACE)), lines
     source, in_place = code.source_of(spec), request.cwd != "copy"
     words = [json.dumps(typed_json.encode(source)), "remove" if request.remove_temp_dir else "keep"]
     step = paths.step("freeze", "project" if in_place else "copy", *words)
@@ -44,8 +44,8 @@ def freezing(spec: JobSpec, commit: str = "") -> tuple[Code, list[str]]:
         f'workspace=$({shell.join(step)} "$$") || exit',
         'library=$(readlink "$workspace/library")',
     ]
-    stand_in = Workspace(script.WORKSPACE, source.root, commit, in_place=in_place)
-    preload = Preload(script.LIBRARY, stand_in.notes, script.WORKSPACE if in_place else "")
+    stand_in = Workspace(shell.WORKSPACE, source.root, commit, in_place=in_place)
+    preload = Preload(shell.LIBRARY, stand_in.notes, shell.WORKSPACE if in_place else "")
     return code.locate(spec, stand_in, preload), lines
 
 
@@ -60,7 +60,7 @@ def whole_script(spec: JobSpec, placement: Placement, commit: str) -> str:
     log = request.log_file or (program.experiment and f"{program.experiment}/log.txt")
     if request.log_file:
         before.append(f"mkdir -p {shell.quote(os.path.dirname(log))} || exit 125")
-    return script.render(
+    return shell.script(
         make_plan(spec, placement, where),
         request.shell or "bash",
         title=f"{shell.quote(request.label)}, as tpython runs it. This script reserves no GPU.",

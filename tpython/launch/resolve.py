@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tpython.base import environment, text
 from tpython.base.errors import NOT_FOUND, TpythonError, usage
-from tpython.command.interactive import is_interactive
+from tpython.command.interpreter import is_interactive
 from tpython.config import flags, settings
 from tpython.config.flags import Options
 from tpython.gpus.claims import LONGEST_GRACE

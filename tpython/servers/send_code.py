@@ -17,7 +17,7 @@ from tpython.launch import check_program
 from tpython.model import Context, Request
 from tpython.servers import messages
 from tpython.servers.ssh.wire import MOST_FILE_BYTES
-from tpython.workspace import choose, configs, freeze, git, outside, snapshot
+from tpython.workspace import choose, configs, freeze, git, snapshot
 from tpython.workspace.configs import named_inputs
 
 if TYPE_CHECKING:
@@ -102,7 +102,7 @@ def _named_configs(args: Collection[str], cwd: str) -> dict[str, str]:
 
 def _in_linked_folders(root: str, choice: choose.Choice, rules: choose.Rules) -> list[str]:
     """The source behind links to folders, which arrives as plain files."""
-    found = outside.search(root, choice.other_links, {}, rules)
+    found = choose.outside_root(root, choice.other_links, {}, rules)
     names = []
     for link in choice.other_links[:200]:
         real = os.path.realpath(f"{root}/{link}")

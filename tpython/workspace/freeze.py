@@ -10,16 +10,7 @@ from tpython.base import environment, paths, text
 from tpython.base.errors import TpythonError, from_os
 from tpython.config.settings import project_root
 from tpython.model import Settings, Workspace
-from tpython.workspace import (
-    choose,
-    closing,
-    git,
-    in_place,
-    kinds,
-    outside,
-    shared_files,
-    snapshot,
-)
+from tpython.workspace import choose, closing, git, in_place, kinds, shared_files, snapshot
 from tpython.workspace.choose import Choice
 from tpython.workspace.snapshot import Snapshot
 
@@ -97,7 +88,7 @@ def _fill(workspace: Workspace, source: Source, settings: Settings, use: Use) ->
     rules = rules_for(source, settings, known)
     choices = {root: (choice := choose.choose(root, rules))}
     if use.in_place and not source.sent:
-        choices |= outside.search(root, choice.other_links, use.env, rules)
+        choices |= choose.outside_root(root, choice.other_links, use.env, rules)
     names = _names(source, choices)
     if use.in_place:
         shared_files.follow(_may_be_shared(root, names, choices))
@@ -111,9 +102,9 @@ def _fill(workspace: Workspace, source: Source, settings: Settings, use: Use) ->
         _explain(source, complaint, choice.unsearched, use.quiet)
     workspace = workspace._replace(snapshot=taken.name, commit=commit, dirty=dirty)
     if not use.in_place:
-        from tpython.workspace.copy_mode import making
+        from tpython.workspace.copy_mode import prepare
 
-        making.make(workspace, taken, source.configs)
+        prepare.make(workspace, taken, source.configs)
         return workspace
     if workspace.kept_code:
         taken.export(paths.private(workspace.kept_code))

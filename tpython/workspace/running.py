@@ -41,9 +41,9 @@ class Run:
         if not workspace or not (late or workspace.restored):
             return Begun()
         if not frozen:
-            from tpython.workspace.copy_mode import arguments
+            from tpython.workspace.copy_mode import prepare
 
-            return Begun(*arguments.catch_up(workspace, request, cwd))
+            return Begun(*prepare.catch_up(workspace, request, cwd))
         stamps = _stamps_of_configs(workspace.snapshot)
         if all(_change_time(path) == changed for path, changed in stamps.items()):
             return Begun()

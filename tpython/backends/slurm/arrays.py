@@ -21,7 +21,7 @@ from tpython.launch.draft import Draft
 from tpython.launch.printed import save_script, write_script
 from tpython.model import Context, Env, JobSpec, Policy, Request, Workspace
 from tpython.workspace import configs
-from tpython.workspace.copy_mode import arguments
+from tpython.workspace.copy_mode.prepare import all_frozen
 from tpython.workspace.copy_mode.manifest import read_manifest
 
 
@@ -125,7 +125,7 @@ def _write_script(
         )
     plan, drifted = script.plan_for(spec, where), None
     if workspace and not workspace.in_place and configs.present(request.args, context.cwd):
-        frozen = arguments.all_frozen(read_manifest(workspace.folder), request.args, context.cwd)
+        frozen = all_frozen(read_manifest(workspace.folder), request.args, context.cwd)
         drifted = script.plan_for(spec, where._replace(configs=frozen))
     completed: list[str] = []
     if (flag := submission.completed_flag) and not job.replaces:

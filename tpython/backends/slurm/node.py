@@ -11,7 +11,7 @@ from tpython.backends.slurm.backend import SlurmBackend
 from tpython.backends.slurm.client import QueueEntry
 from tpython.base import locks, paths, text
 from tpython.base.errors import TpythonError
-from tpython.command import threads
+from tpython.command.build import thread_counts
 from tpython.gpus.machine import allowed_cpus, divide_grant, load_machine
 from tpython.jobs import (
     leftovers,
@@ -90,7 +90,7 @@ def print_share(rank_count: str, *counts: str) -> None:
     cpus = sysfs.cpus_of(part)
     # Where SLURM binds nothing, the mask is wider than the grant.
     most = max(1, int(os.environ.get("SLURM_CPUS_ON_NODE", len(cpus) * ranks)) // ranks)
-    values = threads.counts(CpuShare(cpus, len(part), most))
+    values = thread_counts(CpuShare(cpus, len(part), most))
     ours = {*counts, *(name for name in values if name not in os.environ)}
     settings = [f"{name}={value}" for name, value in values.items() if name in ours]
     print("env", *settings, "taskset", "-c", cpulist.render(cpus))

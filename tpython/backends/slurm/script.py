@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tpython.base import paths
 from tpython.base.errors import usage
-from tpython.command import ranks, script, shell
+from tpython.command import ranks, shell
 from tpython.launch.plan import make_plan
 from tpython.model import Code, JobSpec, Placement, Plan, Request
 from tpython.workspace import library
@@ -141,9 +141,9 @@ def body(request: Request, plan: Plan, before: Sequence[str], tracked: Tracked |
     else:
         lines.append("note() { :; }")
     lines += [
-        f"cd {script.word(plan.cwd)} || {{ code=125; finish; }}"
+        f"cd {shell.quote_with_paths(plan.cwd)} || {{ code=125; finish; }}"
         if tracked
-        else f"cd {script.word(plan.cwd)} || exit 125"
+        else f"cd {shell.quote_with_paths(plan.cwd)} || exit 125"
     ]
     if tracked and tracked.workspace:
         gone = shell.quote(f"tpython: this node cannot see the frozen code in {tracked.workspace}.")
@@ -182,8 +182,9 @@ def body(request: Request, plan: Plan, before: Sequence[str], tracked: Tracked |
 
 def _run_lines(plan: Plan, tracked: Tracked | None) -> list[str]:
     def command(plan: Plan) -> str:
-        settings = script.command(plan._replace(argv=()))
-        line = f'{settings} exec "${{srun[@]}}" {" ".join(map(script.word, plan.argv))}'.strip()
+        settings = shell.command(plan._replace(argv=()))
+        words = " ".join(map(shell.quote_with_paths, plan.argv))
+        line = f'{settings} exec "${{srun[@]}}" {words}'.strip()
         if not plan.resumed:
             return line
         later = command(plan._replace(argv=plan.resumed, resumed=()))

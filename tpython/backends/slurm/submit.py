@@ -15,7 +15,6 @@ from tpython.backends.slurm.arrays import Batch
 from tpython.base import paths, text
 from tpython.base.errors import TpythonError
 from tpython.command import shell
-from tpython.command.script import finish_lines
 from tpython.jobs import lifecycle, records
 from tpython.jobs.records import Job
 from tpython.jobs.submissions import Submission
@@ -58,7 +57,7 @@ class SlurmSubmitter:
         default = f"{folder}/log.txt" if spec.program.experiment else f"{folder}/slurm-%j.out"
         options += script.batch_options(request, request.log_file or default)
         # On every way out, since a requeued script freezes the code anew.
-        before += finish_lines(finishing(request))
+        before += shell.finish_lines(finishing(request))
         lines = script.body(request, script.plan_for(spec, where), before, None)
         return "\n".join(script.header(options, request.sbatch) + lines)
 

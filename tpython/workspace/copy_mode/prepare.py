@@ -1,4 +1,4 @@
-"""Point a job's arguments at the copies of the configs that they name."""
+"""Make the copy from a snapshot, and point a job's arguments at the configs in it."""
 
 from __future__ import annotations
 
@@ -6,12 +6,39 @@ import os
 import re
 from collections.abc import Sequence
 
-from tpython.base import text
+from tpython.base import files as disk
+from tpython.base import runtime, text
 from tpython.model import Request, Workspace
 from tpython.workspace import kinds
 from tpython.workspace.configs import named
 from tpython.workspace.copy_mode import links
-from tpython.workspace.copy_mode.manifest import Manifest, read_manifest, stamp
+from tpython.workspace.copy_mode.manifest import (
+    Manifest,
+    read_manifest,
+    stamp,
+    stamps,
+    write_manifest,
+)
+from tpython.workspace.snapshot import Snapshot
+
+
+def make(workspace: Workspace, snapshot: Snapshot, configs: tuple[str, ...]) -> None:
+    """`configs` are those that the job's arguments name."""
+    files = snapshot.under_root()
+    snapshot.export(workspace.code)
+    links.add(workspace, frozenset(files), with_code=not workspace.restored)
+    frozen_configs = tuple(path for path in configs if path in snapshot.files)
+    for path in frozen_configs:
+        snapshot.export_file(path, workspace.named_copy_of(path))
+    _write_hook(workspace)
+    write_manifest(Manifest(workspace, stamps(workspace.code, files), frozen_configs))
+
+
+def _write_hook(workspace: Workspace) -> None:
+    source = disk.read(runtime.path_of("workspace/copy_mode/hook.py")).decode()
+    os.mkdir(workspace.hook)
+    with open(f"{workspace.hook}/sitecustomize.py", "w", encoding="utf-8") as file:
+        file.write(f"{source}\n\ninstall({workspace.root!a}, {workspace.folder!a})\n")
 
 
 def catch_up(
