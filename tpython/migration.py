@@ -24,7 +24,8 @@ from tpython.config import flags
 from tpython.jobs import cause, changes, lifecycle, records, submissions, sweep_records
 from tpython.jobs.records import Job
 from tpython.model import Program, Request
-from tpython.workspace import configs, index, kinds, shared_files, snapshot
+from tpython.workspace import configs, in_place, kinds, shared_files, snapshot
+from tpython.workspace.in_place import Frozen, Listing
 
 
 def run() -> None:
@@ -135,14 +136,14 @@ def _snapshot_of(archive: str, root: str) -> str:
 def _index_for_library(submission: Json) -> None:
     """Version 2's workspaces had an index for a hook in the job's Python."""
     for path in glob.glob(f"{glob.escape(paths.workspaces())}/{submission['token']}*/index"):
-        if os.path.exists(f"{os.path.dirname(path)}/{index.NAME}"):
+        if os.path.exists(f"{os.path.dirname(path)}/{in_place.INDEX}"):
             continue
         try:
             old = marshal.loads(files.read(path))
         except (EOFError, ValueError):
             continue  # The job will stop, and name its damaged workspace.
         frozen = {
-            name: index.Frozen(snapshot.Entry._make([*entry[:5], ""]), entry[5], old["taken"])
+            name: Frozen(snapshot.Entry._make([*entry[:5], ""]), entry[5], old["taken"])
             for name, entry in old["files"].items()
         }
         named: set[str] = set()
@@ -154,7 +155,8 @@ def _index_for_library(submission: Json) -> None:
                 )
         shared_files.follow([name for name in frozen if kinds.suffix(name) not in kinds.CODE])
         known = (old["searched"], old["left_out"], named, old["after"], old["parent"])
-        index.write(os.path.dirname(path), index.Listing(old["root"], old["taken"], frozen, *known))
+        listing = Listing(old["root"], old["taken"], frozen, *known)
+        in_place.write_index(os.path.dirname(path), listing)
 
 
 def _mark_writers() -> None:

@@ -119,11 +119,9 @@ class OutputBuffer:
                 select.select([], [self.fd], [])
 
     def _pass_on(self, data: bytes) -> None:
-        from_disk = (
-            b""
-            if data or self.spill is None
-            else os.pread(self.spill, _READ_FROM_DISK, self.unspilled)
-        )
+        from_disk = b""
+        if not data and self.spill is not None:
+            from_disk = os.pread(self.spill, _READ_FROM_DISK, self.unspilled)
         self._write_all(data or from_disk)
         with self.changed:
             self.size -= len(data)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from tpython.base import files, paths, text
 from tpython.base.errors import TpythonError
 from tpython.model import Preload, Request, Workspace
-from tpython.workspace import index, library, snapshot
+from tpython.workspace import in_place, library, snapshot
 
 
 class Begun(NamedTuple):
@@ -34,7 +34,8 @@ class Run:
     def begin(self, request: Request, cwd: str, *, late: bool) -> Begun:
         """Get the code ready for a job that is about to start. If `late`, it has waited."""
         workspace, frozen = self.workspace, self.preload.frozen
-        if frozen and not all(os.path.exists(f"{frozen}/{n}") for n in (index.NAME, "journal")):
+        needed = (f"{frozen}/{in_place.INDEX}", f"{frozen}/journal")
+        if frozen and not all(map(os.path.exists, needed)):
             cause = f"the job's frozen code is missing or damaged: {frozen}."
             raise TpythonError(cause, "Launch it again to run today's code.")
         paths.private(self.preload.notes)

@@ -21,8 +21,8 @@ from tpython.launch.draft import Draft
 from tpython.launch.printed import save_script, write_script
 from tpython.model import Context, Env, JobSpec, Policy, Request, Workspace
 from tpython.workspace import configs
-from tpython.workspace.copy_mode.prepare import all_frozen
 from tpython.workspace.copy_mode.manifest import read_manifest
+from tpython.workspace.copy_mode.prepare import all_frozen
 
 
 class Batch(NamedTuple):

@@ -112,7 +112,7 @@ struct lock {
 struct lock lock_file(const char *path, int flags);
 bool unlock_file(struct lock lock);
 
-/* ---- index.c: the frozen files and their folders. workspace/index.py writes it ---- */
+/* ---- index.c: the frozen files and their folders. workspace/in_place.py writes it ---- */
 
 enum { FOLDER = 1, TRUSTED = 2, CODE = 4, NAMED = 8, SEARCHED = 16, LEFT_OUT = 32, SOURCE = 64 };
 struct row {
