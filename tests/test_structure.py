@@ -101,7 +101,6 @@ def test_each_step_names_a_function():
 def test_the_command_line_only_parses_and_prints():
     """It locks, stores, starts and freezes nothing, and names no backend."""
     verbs = {m: source for m, source in SOURCES.items() if package(m) == "cli"}
-    del verbs["tpython.cli.step"]  # tpython's own scripts call it, and no user does.
     acting = r"\b(store|locks|lifecycle|subprocess)\.|\.write\(|\.editing\(|\bactions\."
     assert [module for module, source in verbs.items() if re.search(acting, source)] == []
     below = r"tpython\.(backends|workspace|servers\.ssh\.(connection|relay|session|wire))\b"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from tpython.base.errors import TpythonError
@@ -14,14 +14,13 @@ from tpython.gpus.machine import read_hardware
 from tpython.jobs import records, sweep_records
 
 
-def candidates(words: Sequence[str]) -> list[str]:
+def print_candidates(*words: str) -> None:
     """`words` follow the program's name. The last is the one being typed."""
     *before, typed = words or [""]
     with suppress(TpythonError):
-        return [
-            word for word in _all(before, typed) if word.startswith(typed) and word.isprintable()
-        ]
-    return []
+        for word in _all(before, typed):
+            if word.startswith(typed) and word.isprintable():
+                print(word)
 
 
 def _all(before: list[str], typed: str) -> Iterable[str]:
