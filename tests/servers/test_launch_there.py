@@ -188,6 +188,16 @@ def test_a_python_under_the_home_is_the_servers_own_also_in_a_rerun(me, servers)
     assert seen["python"] == f"{servers['s2'].home}/env/bin/python"
 
 
+def test_a_rerun_with_fresh_code_or_on_another_server_keeps_its_conda_environment(me, servers):
+    conda = '#!/bin/sh\nname=$3; shift 3; CONDA_PREFIX=/$(hostname)/$name exec "$@"\n'
+    for server in servers:
+        server.write("../conda", conda).chmod(0o755)
+        server.write("../.profile", "export CONDA_EXE=~/conda")
+    me.run("--host", "s1", "--conda_env", "ssl", "probe.py")
+    for flags, prefix in ((["--fresh_code"], "/s1/ssl"), (["--host", "s2"], "/s2/ssl")):
+        assert me.probe("rerun", "s1:1", *flags)["env"].get("CONDA_PREFIX") == prefix
+
+
 @in_every_layout
 def test_the_printed_command_runs_there(me, servers):
     me.run("--host", "s1", "probe.py")

@@ -97,7 +97,10 @@ class EarlierLaunch(NamedTuple):
 def earlier_launch(verb: str, selection: JobSelection) -> EarlierLaunch:
     job = selection.one_job(verb)
     origin = submissions.of(job).context.origin
-    return EarlierLaunch(job.id, Request(**flags_of(job)), job.request.host, origin)
+    # Its variables do not travel, so the flags that chose its environment must apply again.
+    chosen = job.request
+    request = Request(**flags_of(job))._replace(conda_env=chosen.conda_env, shell=chosen.shell)
+    return EarlierLaunch(job.id, request, job.request.host, origin)
 
 
 def spec_from(job: Job, typed: Options, extra: Sequence[str]) -> JobSpec:
