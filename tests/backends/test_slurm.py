@@ -473,11 +473,14 @@ def test_each_point_of_a_sweep_has_its_own_directory_environment_and_code(me):
 
 def test_a_job_on_a_node_gets_frozen_code_and_stays_on_the_gpus_that_slurm_chose(me):
     show = "printenv CUDA_VISIBLE_DEVICES"
-    me.write("run.sh", f"grep lr c.yaml; {show}; CUDA_VISIBLE_DEVICES=7,6 {show}")
+    me.write("study/run.sh", f"grep lr ../c.yaml; {show}; CUDA_VISIBLE_DEVICES=7,6 {show}")
     me.write("c.yaml", "lr: 1\n")
-    job_id = me.run("exec", "--slurm", "--hold", "--ngpus", 1, "bash", "run.sh").stdout.strip()
+    me.commit()
+    flags = ("--slurm", "--hold", "--ngpus", 1, "--workdir", "study")
+    job_id = me.run("exec", *flags, "bash", "run.sh").stdout.strip()
     me.write("c.yaml", "lr: 22\n")
-    me.write("run.sh", "echo edited")
+    (me.project / "study/run.sh").unlink()
+    (me.project / "study").rmdir()
     me.run("release", job_id)
     me.run("wait", job_id)
     until(lambda: "CUDA_VISIBLE_DEVICES was set to 7,6" in me.log())

@@ -94,11 +94,19 @@ def test_a_job_whose_folder_a_checkout_has_removed_runs_and_reruns_there(me):
     me.write("study/c.yaml", "lr: 1")
     me.commit()
     me.queue("--hold", "--workdir", "study", "main.py")
-    for verb in ("release",):
+    for verb in ("release", "rerun"):
         shutil.rmtree(me.project / "study")
         me.run(verb, "1")
         me.run("wait", "1" if verb == "release" else "2")
         assert (me.project / "study/out.txt").read_text() == "lr: 1"
+
+
+def test_a_program_that_a_checkout_has_removed_is_rerun(me):
+    me.write("run.sh", "#!/bin/sh\necho as it was\n")
+    (me.project / "run.sh").chmod(0o755)
+    me.run("exec", "./run.sh")
+    (me.project / "run.sh").unlink()
+    assert me.run("rerun", "1").stdout == "as it was\n"
 
 
 def test_the_log_names_each_frozen_answer_once(me):

@@ -19,6 +19,7 @@ from tpython.jobs.records import Job
 from tpython.jobs.submissions import Submission
 from tpython.launch import resolve
 from tpython.model import Env, JobSpec, Request
+from tpython.workspace.running import remake_folder
 
 # How one submission was timed, and what it overrode, do not carry over to the next.
 _ONCE = (
@@ -112,6 +113,7 @@ def spec_from(job: Job, typed: Options, extra: Sequence[str]) -> JobSpec:
     other_code = typed.get("fresh_code") or typed.get("code")
     reuses = not other_code and typed.get("new_dir", request.new_dir)
     saved = saved_code.to_restore(submission, f"job {text.job_label(job.id)}") if reuses else None
+    remake_folder(submission.context.cwd, saved)
     env = None if "shell" in typed or "conda_env" in typed else environment_of(submission)
     spec = spec_of(*resolve.resolve(typed, inherited=before, env=env), saved)
     python = spec.context.python or job.program.python

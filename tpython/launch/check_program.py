@@ -31,16 +31,18 @@ def _examine(request: Request, context: Context, saved: Workspace | None) -> Pro
             "neither python nor python3 is on PATH.", "Activate an environment.", NOT_FOUND
         )
     program = Program(python or "python")
+    path = os.path.join(context.cwd, request.target)
+    gone = saved and not os.path.exists(path)
     if request.kind == "exec":
         gpu_words.refuse_open_container(request, context)
-        path = interpreter.locate(request.target, context.env, context.cwd)
+        if not gone or "/" not in request.target:
+            interpreter.locate(request.target, context.env, context.cwd)
         return program._replace(script=os.path.realpath(path) if "/" in request.target else "")
     if request.kind not in ("script", "module"):
         return program
-    path = os.path.join(context.cwd, request.target)
-    gone = saved and request.kind == "script" and not os.path.exists(path)
-    script = os.path.realpath(path) if gone else _script(request, context.cwd)
-    if request.kind == "script":
+    is_file = request.kind == "script"
+    script = os.path.realpath(path) if is_file and gone else _script(request, context.cwd)
+    if is_file:
         _refuse_what_is_no_script(request, script)
     special = os.path.basename(script) in context.settings.meta_scripts
     old = saved.restored if saved else ""

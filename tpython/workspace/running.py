@@ -39,6 +39,7 @@ class Run:
             cause = f"the job's frozen code is missing or damaged: {frozen}."
             raise TpythonError(cause, "Launch it again to run today's code.")
         paths.private(self.preload.notes)
+        remake_folder(cwd, workspace)
         if not workspace or not (late or workspace.restored):
             return Begun()
         if not frozen:

@@ -19,7 +19,7 @@ from tpython.launch import code, placement
 from tpython.launch.plan import make_plan
 from tpython.model import Context, NodeLink, Placement, Plan, Workspace
 from tpython.workspace import library
-from tpython.workspace.running import Run, remake_folder
+from tpython.workspace.running import Run
 
 
 class Start(NamedTuple):
@@ -64,12 +64,11 @@ def apply_submitter_limits(context: Context) -> None:
 def get_ready(start: Start, job: Job, run: Run) -> Ready:
     """Plan the job, and change to its directory."""
     submission, context = start.submission, start.submission.context
-    remake_folder(context.cwd, run.workspace)
-    if not os.path.isdir(context.cwd):
-        raise TpythonError(f"the directory {context.cwd} is gone.")
     spec, among = submission.spec_of(job), min(submission.max_parallel or 1, submission.size)
     placed = placement.place(spec, start.machine, start.grant, among)
     begun = run.begin(job.request, context.cwd, late=start.late)
+    if not os.path.isdir(context.cwd):
+        raise TpythonError(f"the directory {context.cwd} is gone.")
     python = ""
     if job.request.is_python:
         python = interpreter.locate(job.program.python, context.env, context.cwd)
