@@ -127,6 +127,13 @@ def test_a_claim_that_never_goes_is_waited_for_once():
     assert not admit(need, views, (), watch.seeing(views, 1036)).wants
 
 
+def test_a_job_that_slips_onto_a_wanted_gpu_gets_its_whole_grace_time():
+    first, second = (Claim((gpu,), preemptible=True, grace=30) for gpu in (0, 1))
+    watch = Watch(1000).asking(scene(first), (0, 1))
+    watch = watch.seeing(scene(first, second), 1001).asking(scene(first, second), (0, 1))
+    assert watch.due == {0: 1035, 1: 1036}
+
+
 def test_forged_marks_are_cut_down_or_dropped():
     def read(kind, **fields):
         content = json.dumps({"version": 1, "gpus": ["a"], **fields}).encode()

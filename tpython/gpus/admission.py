@@ -73,6 +73,7 @@ class Watch(NamedTuple):
         due = {
             gpu: self.due.get(gpu, self.now + _grace(views[wanted]) + _TO_ANSWER)
             for wanted in wants
+            if views[wanted].state != "free"
             for gpu in _leaving_with(views[wanted])
         }
         return self._replace(due=due | self.overdue)
@@ -165,9 +166,8 @@ def has_room(view: GpuUsage, need: GpuNeed, uid: int) -> bool:
 
 
 def may_use(view: GpuUsage, need: GpuNeed, uid: int) -> bool:
-    joins = (
-        need.joins_own and _is_own(view, uid) and (need.nested or is_taken(view) or not view.claims)
-    )
+    will_give_way = bool(view.claims) and not (is_taken(view) or need.nested)
+    joins = need.joins_own and _is_own(view, uid) and not will_give_way
     return has_room(view, need, uid) or need.force or joins
 
 
