@@ -95,8 +95,8 @@ class Soak:
     def kill_keepers_that_give_way(self) -> None:
         """Half of those whose jobs have begun to save. Such a job must start again."""
         for line in self.saving.readlines():
-            job, parent = line.split()
-            with suppress(psutil.Error, OSError, ValueError):
+            with suppress(psutil.Error, OSError, ValueError):  # A line may be half written.
+                job, parent = line.split()
                 name, _, number = job.partition("-")
                 (user,) = (user for user in self.users if user.name == name)
                 record = user.record(number)
