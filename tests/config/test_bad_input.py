@@ -156,4 +156,4 @@ def test_a_failure_that_the_command_line_explains_gets_a_hint(me):
 
 def test_a_jobs_name_leads_to_its_number(me):
     me.run("--name", "long", "probe.py")
-    assert "long is job 1" in me.refused("logs", "long", code=2)
+    assert me.job("long")["id"] == 1

@@ -1,20 +1,19 @@
 """A cloned project's .tpython.toml may set only what is listed, and only inside the project."""
 
 import json
+import re
 
 import pytest
+from bed.lab import REPOSITORY
 
 from tpython.base.errors import TpythonError
 from tpython.config import settings
 from tpython.config.flags import FLAGS
 from tpython.model import Policy, Settings
 
-# To allow a new flag or setting, add it here, in config/settings.py and in docs/settings.md.
-LISTED_FLAGS = set(
-    "ngpus gpu_type forward_gpus launcher cpus new_dir remove_temp_dir cwd fresh_code workdir "
-    "query_metas try_add_wandb name quiet log_file taskset_scripts_dir wait queue gpu_mem per_gpu "
-    "retries kill_after grace time nodes mem partition constraint requeue".split()
-)
+# To allow a new flag, list it in config/settings.py and in this row of the manual.
+MANUAL = (REPOSITORY / "docs/settings.md").read_text()
+LISTED_FLAGS = set(re.findall(r"\w+", re.search(r"`\[slurm.defaults\]` \|(.*)", MANUAL)[1]))
 LISTED_SETTINGS = set(
     "gpu_order health_window settle_time probe_time meta_scripts "
     "workspace.copy workspace.link workspace.dir".split()

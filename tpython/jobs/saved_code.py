@@ -27,10 +27,7 @@ def path_of(submission: Submission) -> str:
 
 def read(submission: Submission) -> dict[str, bytes]:
     """The files, by their path under the root. Raises FileNotFoundError if any has been pruned."""
-    return files_of(submission.workspace)
-
-
-def files_of(workspace: Workspace | None) -> dict[str, bytes]:
+    workspace = submission.workspace
     if not (workspace and workspace.snapshot):
         raise FileNotFoundError
     taken, contents = snapshot.read(workspace.snapshot), {}
