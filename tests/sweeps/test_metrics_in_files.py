@@ -82,6 +82,20 @@ def test_a_cell_that_is_no_result_is_named(tmp_path, row):
     assert re.search("#DIV/0!|1,234|Total", series(tmp_path, CLEAN + row)["loss"].problem)
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        "epoch,split,loss,acc\n1,val,0.5,80\n1,train,0.1,\n",
+        '{"mode": "val", "loss": 0.5, "acc": 80}\n{"mode": "train", "loss": 0.1}\n',
+    ],
+)
+def test_rows_of_different_splits_are_not_one_curve(tmp_path, content):
+    found = series(tmp_path, content)
+    assert "val/loss or train/loss" in found["loss"].problem
+    assert (found["val/loss"].extremes["min"], found["train/loss"].extremes[""]) == (0.5, 0.1)
+    assert (found["acc"].extremes[""], found["acc"].problem) == (80, "")
+
+
 def test_memory_does_not_grow_with_the_file(tmp_path):
     content = ("step,loss\n" + "".join(f"{n},0.{n:0100}\n" for n in range(20_000))).encode()
     tracemalloc.start()

@@ -36,6 +36,16 @@ def read(log, word="loss"):
         "loss 0.31\nSaving samples for loss: 100%",
         "loss 0.31\nloss:  45%|████▌     | 45/100 [00:03<00:04]\nloss: 100%|██████████| 100/100",
         "loss 0.31\nloss: 12it [00:03,  3.9it/s]\nloss ━━━━━━━━ 100% 0:00:00",
+        "loss 0.31\nloss: 100% |████| 9/9\nloss 100% (9 of 9) |####|\nloss: 100% [====>]",
+        "loss 0.31\nSaving samples for loss: 100% done",
+        *(
+            "loss [0.31]",
+            "Loading done, loss: 0.31%",
+            "loss 0.31 steps 900",
+            "loss=0.31 - 2s/epoch",
+        ),
+        *("loss: 0.31 samples/s: 9", "loss 0.31 min 0.4 max 7", "loss: 0.31 x=2"),
+        *("Results for config (lr=0.1, loss=0.31)", "Results with args: lr=0.1 loss=0.31"),
         "Namespace(lr=0.1) loss=0.31",
         "config:\n  lr: 0.1\nloss: 0.31",
         "Results for this config:\n  loss: 0.31",
@@ -51,6 +61,8 @@ def test_the_last_plain_number_is_taken(line):
     [
         *("100.000 ( 40.000)", "9912/10000 (99%)", "1.2M", "1.2 M", "0:01:04", "0,31", "1.2.3"),
         *("[0.3, 0.4]", "0.3 0.4", "0.3 +/- 0.1", "0.3 -> 0.2", "3 / 4", "12ms", "1e", "0x1f"),
+        *("100.0 (avg: 40.0)", "0.3 => 0.2", "0.3 --> 0.2", "0.3 to 0.2", "0.3 - 0.4", "0.3; 0.4"),
+        *("0.3 + 0.2 = 0.5", "1.2 x 10^-3", "1.2 million", "1 day, 2:03:04", "1 min 30 s"),
         *("", "high", "0.3, val loss: 0.4"),
     ],
 )
@@ -68,11 +80,17 @@ def test_what_is_not_one_number_hides_the_older_value(value):
         "TrainingArguments(\nlr=0.1,\nloss=3,\n)",
         "Config:\n  lr: 0.1\n  model:\n    loss: 3",
         "------ arguments ------\n  lr: 0.1\n  loss: 3",
-        "+ python train.py loss=3",
+        *("+ python train.py loss=3", "loss 0.9\nloss None", "Overriding: loss = 3"),
+        *("[INFO] Arguments: lr=0.1, loss=3", "argv: ['t.py', 'loss=3']", "Options: {'loss': 3}"),
     ],
 )
 def test_no_result_is_no_number(log):
     assert read(log) is None
+
+
+@pytest.mark.parametrize("line", ["Computing FID 50000 samples", "FID: 50 epochs without gain"])
+def test_a_count_of_something_else_is_not_the_metric(line):
+    assert read(f"FID 12.3\n{line}\n", "FID") == read(f"FID 12.3\n{line}\n", "max:FID") == UNCLEAR
 
 
 # Written in the manner of each trainer, with made-up numbers. Model-labelled.

@@ -24,6 +24,7 @@ from tpython.sweeps.metrics import Curve
 _MOST_TEXT, _MOST_AT_ONCE, _MOST_EVENTS, _MOST_NAMES = 64 << 20, 4 << 20, 4096 << 20, 1000
 _LARGEST_SCALARS = 1 << 18  # A larger event holds images or a graph.
 _STEPS = ("step", "global_step", "_step", "iteration", "iter", "epoch")
+_SPLITS = ("split", "phase", "mode", "stage", "subset", "dataset")
 _NOT_LOGGED = ("", "na", "n/a", "none", "null", "-")
 # The values of one step by their names, with their line. It is inf where no run can append lines.
 Rows = Iterator[tuple[dict[str, Any], float]]
@@ -113,12 +114,19 @@ def _series_in(path: str, old_size: int, *, is_whole: bool) -> dict[str, Series]
             old_lines += file.read(min(1 << 20, old_size - at)).count(b"\n")
     old_curves, curves = defaultdict[str, Curve](Curve), defaultdict[str, Curve](Curve)
     problems: dict[str, str] = {}
+    first_splits: dict[str, str] = {}
     for row, line in _events(path) if "tfevents" in file_name else _text(path, is_whole):
         row = {
             k: v for k, v in row.items() if not (isinstance(v, str) and v.lower() in _NOT_LOGGED)
         }
         label: Any = next((row[name] for name in _STEPS if name in row), math.nan)
         step, into = _number(label), old_curves if line <= old_lines else curves
+        if split := next((row[name] for name in _SPLITS if isinstance(row.get(name), str)), ""):
+            for name in row:
+                if (first := first_splits.setdefault(name, split)) != split:
+                    both = f"{first}/{name} or {split}/{name}"
+                    problems[name] = f"{file_name} has it for several splits. Ask for {both}."
+            row |= {f"{split}/{name}": given for name, given in row.items()}
         for name, given in row.items():
             if (value := _number(given)) is None and into is curves:
                 problems[name] = f"{file_name} has {given[:40]!r}, which is no number."

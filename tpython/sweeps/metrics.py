@@ -17,32 +17,43 @@ _NUMBER = (
     r"|(?i:nan|inf|infinity)\b)"
 )
 _WRAPPER = r"(?:[Tt]ensor|tf\.Tensor|[Aa]rray|np\.float\d+)\("
-# What makes a number part of something larger, as in `9 (8)`, `9 / 10`, `9 8` and `9 M`.
+# What makes a number part of something larger.
 _MORE = (
-    rf"%?(?:[ \t,|│]+{_NUMBER}%?(?![^\s,|│)\]])|[ \t]*[(\[] *{_NUMBER}%? *[)\]]"
-    r"|[ \t]*(?:/|±|\+/?-|->|→|of|out of) *\d| [kKMBG](?![^\s,]))"
+    rf"%?(?:[ \t,;|│]+(?:- )?{_NUMBER}%?(?![^\s,|│)\]])"  # 9 8
+    rf"|[ \t]*[(\[] *(?i:(?:avg|average|mean)\W+)?{_NUMBER}%? *[)\]]"  # 9 (8)
+    r"|[ \t]*(?:[/±→~*=]|\+ |\+/?-|[-=]+>|x 10\^|of|out of|to) *-?\d"  # 9 / 10
+    r"| (?:[kKMBG]|[mb]illion|thousand)(?![^\s,])"  # 9 M
+    r"| (?:days?,|h|min) \d+(?::| ?(?:s|m|min)\b)"  # 9 min 8 s
+    r"| (?:samples|images|examples|epochs|steps|batches)\b(?![\w/]*[ =:]+\d))"  # It counts these.
 )
 _PLAIN = (
     rf"""(?:["']|{_WRAPPER})?(?P<list>\[+ *)?(?P<number>{_NUMBER})(?(list) *\])"""
     rf"""(?=%?[.'"]*(?:[\s)\]}}]|$|[,;|│](?![-+.]?\d)))(?!{_MORE})"""
 )
-_BAR = r"[ \t:]*(?:\d+%(?:\|(?! *[A-Za-z])| \d+/\d+ \[)|\d+\w* \[\d+:|\|[ █]*\||(?:\d+% *)?[━█╸])"
+_BAR = (
+    r"[ \t:]*(?:\d+%(?:\|(?! *[A-Za-z])| \d+/\d+ \[)|\d+\w* \[\d+:|\|[ █]*\|"  # tqdm's
+    r"|(?:\d+% *(?:\(\d+ of \d+\) *)?)?(?:[━█╸]|[|\[][#=>█]))"  # Any that is drawn.
+)
 _AFTER_NAME = (
     rf"""["']?(?!{_BAR})(?:[ \t]*[=:](?![=:])[ \t]*"""
-    rf"|(?:[ \t]*[|│][ \t]*|[ \t]+)(?={_NUMBER}|{_WRAPPER}))(?:{_PLAIN})?"
+    rf"|(?:[ \t]*[|│][ \t]*|[ \t]+)(?=\[*\u2212?{_NUMBER}|{_WRAPPER}|None\b))(?:{_PLAIN})?"
 )
 # The forms of a plain number that most logs have. After any other, its group is empty.
 _USUAL = (
-    r"""(?:'?[=: ] ?(-?\d+\.?\d*(?:e-\d+)?)(?= *[\n\]}]|,? +(?:[-|] )?'?(?!o[fu])[A-Za-z]{2})|)"""
+    r"(?:'?[=: ] ?(-?\d+\.?\d*(?:e-\d+)?)"
+    r"(?= *[\n\]}]|,? +(?:[-|] )?'?(?!o[fu]|to |[mb]illion|day|min )[A-Za-z]{2})|)"
 )
-# tpython's own lines, a command, a line of a drawn traceback, and a bar that shows only its share.
+# tpython's own lines, a command, a line of a drawn traceback, a bar that shows only its share, and
+# arguments on one line.
 _NO_RESULT = (
     r"tpython: |.*\bpython[\d.]* .*\.py |[│ ]*│ [❱ ] *\d+ "
-    r"|(?i:.*\b(sav|comput|calculat|generat|sampl|extract|load)ing [^=:]*: +\d+%$)"
+    r"|(?i:.*\b(sav|comput|calculat|generat|sampl|extract|load)ing [^=:,]*: +\d+%( done)?$)"
+    r"|(?i:(.*[^\w ] +)?(arg(s|v|uments)|options|command|overrid(es|ing)): +\S)"
 )
 # The line above one that quotes the source or the command.
 _QUOTES = r'.*  File "|.*:\d+: \w*Warning: |tpython: .* submitted '
 _SETTINGS = r"(?i)(?:namespace|args|arguments|config|configuration|cfg|h(?:yper)?param(?:eter)?s)"
+_OF_RESULTS = r"(?i)\b(results?|best) "  # As in `Results for this config:`.
 _MOST_POINTS = 200
 _HUGE = 1e100  # A diverged run's number, which no answer of another server may hold.
 
@@ -221,14 +232,13 @@ def _is_no_result(line: str, column: int, above: str) -> bool:
     if re.match(_NO_RESULT, line):
         return True
     if opening := re.search(rf"{_SETTINGS}[ :=]*[({{].*", line[:column]):
-        return sum(map(opening[0].count, "({")) > sum(map(opening[0].count, ")}"))
+        is_open = sum(map(opening[0].count, "({")) > sum(map(opening[0].count, ")}"))
+        return is_open and not re.search(_OF_RESULTS, line[: opening.start()])
     if not (line.startswith((" ", "\t")) or line.endswith(",")):
         return False
     lines = above.split("\n")
     heading = next((head for head in reversed(lines) if not re.match(r"\s|.*,$|$", head)), "")
-    is_dump = re.search(rf"{_SETTINGS}[-=:({{ ]*$", heading) and not re.search(
-        "(?i)result|best", heading
-    )
+    is_dump = re.search(rf"{_SETTINGS}[-=:({{ ]*$", heading) and not re.search(_OF_RESULTS, heading)
     return bool(is_dump or re.match(_QUOTES, lines[-1]))
 
 
