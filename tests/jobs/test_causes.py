@@ -25,7 +25,7 @@ def traceback(last, prefix=""):
         ("raise SystemExit(3)", 3, "exit code 3"),
         ("def f(:", 1, "SyntaxError: invalid syntax"),
         ("raise OSError('\\x07')", 1, "OSError: \\x07"),
-        ("class A:\n def __del__(s): 1 / 0\na = A()\nassert 0", 1, "AssertionError"),
+        ("class A:\n def __del__(s): 1 / 0\na = A()\nassert 0", 1, "AssertionError: assert 0"),
         (
             "import os, traceback\ntry: 1 / 0\nexcept Exception: traceback.print_exc()\n"
             "os.kill(os.getpid(), 11)",

@@ -127,6 +127,7 @@ def last_exceptions(output: str) -> dict[str, str]:
     last: dict[str, str] = {}
     in_traceback: set[str] = set()
     harmless: set[str] = set()
+    asserted: dict[str, str] = {}
     for line, following in pairwise([*_lines(output), ""]):
         prefix = re.match(r"(?:\[default\d+\]:)?(?:\[rank(\d+)\]: ?)?(?: +\| )?", line)
         assert prefix
@@ -135,6 +136,9 @@ def last_exceptions(output: str) -> dict[str, str]:
             harmless.add(whose)
         elif line.startswith('  File "') or "Traceback (most recent call last)" in line:
             in_traceback.add(whose)
+            asserted.pop(whose, "")
+        elif re.match(r" +assert\b", line):
+            asserted[whose] = line.strip()
         elif whose in in_traceback and (name := re.match(r"([A-Za-z_][\w.<>]*)(:|$)", line)):
             if name[1] in ("tpython", "INFO", "WARNING", "wandb"):  # Another writer's line.
                 continue
@@ -144,6 +148,8 @@ def last_exceptions(output: str) -> dict[str, str]:
             if whose not in harmless and not is_echo:
                 if line.rstrip().endswith(":") and not following.startswith("tpython: "):
                     line = f"{line.rstrip()} {following.removeprefix(prefix[0].rstrip()).strip()}"
+                elif line == "AssertionError" and whose in asserted:  # Only that tells two apart.
+                    line = f"{line}: {asserted[whose]}"
                 last[whose] = _short(line)
             in_traceback.remove(whose)
             harmless.discard(whose)
