@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import sys
 import tarfile
 import time
 
@@ -87,6 +88,21 @@ def test_other_launch_flags_are_applied_or_refused(me):
     me.run("release", "s")
     me.run("wait", "s")
     assert [job["gpus"] for job in me.jobs()] == [[4], [4]]
+
+
+def test_another_python_or_variable_is_refused_for_waiting_points(me):
+    me.write("s.toml", "command = 'probe.py'\n[grid]\nx = [1, 2]")
+    same = ("--python", sys.prefix, "--env", "A=1", "--env", "B")
+    me.run("sweep", "s.toml", "--hold", *same, env={"B": "1"})
+    me.run("sweep", "s.toml", *same, env={"B": "1"})
+    me.run("sweep", "s.toml", "--env", "A=1")
+    for flag, value in (
+        ("--env", "A=2"),
+        ("--env", "B"),
+        ("--env", "C=1"),
+        ("--python", "/bin/sh"),
+    ):
+        assert flag in me.refused("sweep", "s.toml", flag, value, env={"B": "2"}, code=2)
 
 
 def test_the_time_left_and_the_whole_time(me):

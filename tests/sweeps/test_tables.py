@@ -76,6 +76,19 @@ def test_other_code_and_other_arguments_are_shown(me, repeated):
     assert [len(group["jobs"]) for group in answer["groups"]] == [3, 3, 1]
 
 
+def test_a_mean_says_what_it_leaves_out_and_joins_no_plain_jobs(me):
+    me.write("t.py", "print('loss=1')")
+    me.write("s.toml", "command = 't.py'\nmetrics = ['loss']\nrepeat.seed = [1, 2]")
+    me.run("sweep", "s.toml", "--wait")
+    me.write("s.toml", me.read("s.toml").replace("t.py", "t.py --more"))
+    me.run("sweep", "s.toml", "--wait", "--only", "seed=1")
+    assert "out of date: 1 run" in me.run("results", "s", "--mean_over", "seed").stderr
+    me.run("--name", "one", "t.py")
+    me.run("--name", "other", "t.py")
+    groups = me.json("results", "s", "one", "other", "--mean_over", "seed")["groups"]
+    assert [group["jobs"] for group in groups] == [[3], [4], [5]]
+
+
 def test_collections_are_not_averaged_together(me):
     me.write("t.py", TRAIN)
     me.write("s.toml", f"{REPEATED}\n[collections.long]\ncommand = 't.py --lr 3 --seed 1'")

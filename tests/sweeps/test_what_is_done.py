@@ -7,6 +7,7 @@ import random
 import tarfile
 
 import pytest
+from bed import needs
 from bed.releases import store_v1, store_v2
 
 TRAIN = """
@@ -167,6 +168,10 @@ def test_on_other_servers_too(me, servers):
     said = me.run("sweep", "s.toml", "--host", "s1", "--wait").stderr
     assert (said.count("run.yaml has changed"), "1 point submitted" in said) == (1, True)
     assert "nothing to run" in me.run("sweep", "s.toml", "--host", "s1").stderr
+    me.write("e.toml", "command = 'train.py'\nlaunch.env = ['B=1']")
+    for value, said in (("1", "1 point submitted"), ("1", "nothing to"), ("2", "--env A has")):
+        words = ("e.toml", "--host", "s1", "--wait", "--env", f"A={value}")
+        assert said in me.run("sweep", *words).stderr
 
 
 @pytest.mark.parametrize("cleaned", [False, True])
@@ -179,6 +184,11 @@ def test_an_earlier_releases_success_counts_for_the_same_command(me, store, clea
         path.write_text(path.read_text().replace('": 2, ', '": 0, '))
     me.write("s.toml", content)
     assert "1 already succeeded" in me.run("sweep", "s.toml", "--wait", code=None).stderr
+    name = json.loads(path.read_text())["name"]
+    ids = [point["id"] for point in me.json("results", name)["points"]]
+    assert ids.count(None) == cleaned
+    assert min(filter(None, ids)) > 0
+    assert "-1" not in me.run("results", name).stdout.split()
     me.write("s.toml", content.replace("point.py", "point.py --more"))
     assert "2 points submitted" in me.run("sweep", "s.toml", "--hold").stderr
 
@@ -260,11 +270,43 @@ def test_a_line_that_ends_in_the_background_is_refused(me, line):
     assert "Remove the &" in me.refused("sweep", "s.txt", code=2)
 
 
-def test_a_line_fails_if_any_part_of_its_pipe_does(me):
-    lines = ["python train.py typo | tee log", "python train.py | cat", "yes | python train.py"]
+@pytest.mark.parametrize("shell", ["bash", "zsh"])
+def test_a_line_fails_if_any_part_of_its_pipe_does(me, shell):
+    needs.programs(shell)
+    lines = {
+        "python train.py typo | tee log": "failed",
+        "python train.py typo | head": "failed",
+        "yes | python train.py typo": "failed",
+        "python train.py typo | tee log && true": "failed",
+        "true | sh -c 'kill -PIPE $$'": "failed",
+        "python train.py | cat": "succeeded",
+        "cd . && seq 9999999 | python train.py # It reads little.": "succeeded",
+        "yes | true && python train.py next": "succeeded",
+    }
     me.write("s.txt", "\n".join(lines))
-    sweep(me, "s.txt", code=1)
-    assert [job["state"] for job in me.jobs()] == ["failed", "succeeded", "succeeded"]
+    assert "next" in sweep(me, "s.txt", "--shell", shell, code=1)
+    assert [job["state"] for job in me.jobs()] == list(lines.values())
+
+
+@pytest.mark.parametrize("in_file", [False, True])
+def test_another_value_of_env_runs_the_points_again(me, in_file):
+    def run(*words):
+        me.write(
+            "s.toml", f"command = 'train.py'\nlaunch.env = {list(words) if in_file else ['A=1']}"
+        )
+        return len(sweep(me, "s.toml", *(() if in_file else (f"--env={word}" for word in words))))
+
+    assert [run("EPOCHS=1"), run("EPOCHS=1"), run("EPOCHS=9")] == [1, 0, 1]
+    assert sweep(me, "--resume", "s", "--env", "EPOCHS=5") == []
+    assert len(sweep(me, "--resume", "s", "--again")) == 1
+    assert run("EPOCHS=2") == 1
+
+
+def test_an_edit_of_the_sweeps_file_is_no_change_of_code(me):
+    me.write("s.toml", "command = 'train.py'\ngrid.a = [1]")
+    sweep(me, "s.toml")
+    me.write("s.toml", "command = 'train.py'\ngrid.a = [1, 2]")
+    assert "code has changed" not in me.run("sweep", "s.toml", "--wait").stderr
 
 
 # Its score spells out all that it ran with, a digit for each.

@@ -75,9 +75,9 @@ def _present(table: list[PointResult], form: str, options: Options) -> None:
     summed = groups.over(table, options["mean_over"]) if "mean_over" in options else []
     if by:
         table = results.in_order(table, by, descending=descending)
-        group_of = {group.row.label: group for group in summed}
+        group_of = {(group.row.host, group.row.id): group for group in summed}
         ordered = results.in_order([group.row for group in summed], by, descending=descending)
-        summed = [group_of[row.label] for row in ordered]
+        summed = [group_of[row.host, row.id] for row in ordered]
     if form == "json" and "mean_over" in options:
         common.print_json(points=list(map(_as_json, table)), groups=list(map(_group_json, summed)))
     elif form == "json":
@@ -91,6 +91,8 @@ def _present(table: list[PointResult], form: str, options: Options) -> None:
     print(end="", flush=True)
     if not names:
         text.say("add --metric NAME for a column with the last number after NAME in each log.")
+    if summed and (left_out := sum(row.out_of_date for row in table)):
+        text.say(f"left out, since out of date: {text.count(left_out, 'run')}.")
     explain(table)
     for name in names:
         if all(row.metrics.get(name) is None and name not in row.problems for row in table):
@@ -111,13 +113,17 @@ def _metrics_of(table: Sequence[PointResult]) -> list[str]:
 
 def _as_json(row: PointResult) -> dict[str, object]:
     fields = {name: getattr(row, name) for name in _IN_JSON} | {"code": row.code or None}
+    if row.id < 0:
+        fields["id"] = None
     return fields | {
         name: getattr(row, name) for name in ("host", "out_of_date") if getattr(row, name)
     }
 
 
 def _group_json(group: PointGroup) -> dict[str, object]:
-    jobs = [row.id if row.label == str(row.id) else row.label for row in group.members]
+    jobs = [
+        row.id if row.label == str(row.id) else row.label for row in group.members if row.id > 0
+    ]
     fields = {"values": group.row.values, "jobs": jobs, "metrics": group.spreads}
     return fields | {"code": group.row.code or None, "extra_args": group.row.extra_args}
 

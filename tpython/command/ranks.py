@@ -74,11 +74,14 @@ def _escape_macros(word: str) -> str:
 
 
 def _failing_with_its_pipe(line: str) -> str:
-    """Make `python t.py | tee log` fail if Python does. `yes` and `head` break every pipe."""
-    has_pipe = re.search(r"(?<!\|)\|(?!\|)", line) and not re.search(
-        r"\byes\s*\||\|\s*head\b", line
-    )
-    return f"set -o pipefail; {line}" if has_pipe else line
+    """Make `python t.py | tee log` fail if Python does. A writer's SIGPIPE, 141, is no failure."""
+    if not (from_pipe := re.search(r"(?s)(?<!\|)\|(?!\|).*", line)):
+        return line
+    if re.search(r"&&|\)", from_pipe[0]):
+        # Here a 141 cannot be taken back at the line's end, so its usual makers are left alone.
+        return line if re.search(r"\byes\s*\||\|\s*head\b", line) else f"set -o pipefail; {line}"
+    of_the_reader = "${PIPESTATUS[*]: -1}${pipestatus[*]: -1}"  # bash has one, and zsh the other.
+    return f"set -o pipefail; {line}\nexit $(($? == 141 ? {of_the_reader} : $?))"
 
 
 def side_by_side(shell: str, commands: Sequence[str]) -> list[str]:

@@ -255,7 +255,7 @@ def run(servers: Servers, order: Order, host_word: str) -> SweepRun:
             path=order.given["file"],
             content=order.given["text"],
             file_is_secret=order.file_is_secret,
-            options=order.given["options"] | {"again": order.again},
+            options=order.given["options"] | {"again": order.again, "env": typed.get("env", ())},
             file_flags=launch.flags_for(host, order.sweep.launch),
             extra=order.extra,
         )

@@ -110,7 +110,7 @@ def _results(record: SweepRecord, table: Sequence[TableRun]) -> bytes:
     header = ["point", "job", "state", "exit_code", "seconds", "peak_gpu_mem_mib", "arguments"]
     cells = (
         [
-            *(job.point, job.id, job.state, job.exit_code, row.seconds, job.peak_gpu_mem),
+            *(job.point, row.label, job.state, job.exit_code, row.seconds, job.peak_gpu_mem),
             shell.join([*filter(None, [job.request.target]), *job.request.args]),
             *row.metrics.values(),
             row.code,

@@ -49,6 +49,7 @@ class Sweep(NamedTuple):
     metrics_from: str = ""
     repeat: tuple[str, ...] = ()
     collection: str = ""
+    variables: tuple[str, ...] = ()  # The file's `env`, which a server's `launch` lacks.
 
 
 def for_script(script: str, name: str) -> str:
@@ -152,6 +153,7 @@ def _from_toml(whole: Table, stem: str, overrides: Overrides) -> Sweep:
         metrics_from=table.get("metrics_from", str, ""),
         repeat=grid.repeat_keys(table),
         collection=overrides.collection,
+        variables=launch.get("env", ()),
     )
 
 

@@ -53,7 +53,8 @@ def over(table: Sequence[PointResult], keys: Sequence[str]) -> list[PointGroup]:
     for row in table:
         if not row.out_of_date:
             shared = frozenset(pair for pair in row.values.items() if pair[0] not in keys)
-            found.setdefault((shared, row.extra_args, row.origin), []).append(row)
+            alone = "" if row.values else row.name  # A plain job, or a line of a list.
+            found.setdefault((shared, alone, row.extra_args, row.origin), []).append(row)
     return [_group(rows, keys) for rows in found.values()]
 
 

@@ -27,7 +27,7 @@ FILES = ""  # Among a row's problems, the key of that with its files.
 
 
 class PointResult(NamedTuple):
-    id: int
+    id: int  # Negative if it has been lost.
     name: str
     values: dict[str, str]
     state: str
@@ -45,6 +45,8 @@ class PointResult(NamedTuple):
 
     @property
     def label(self) -> str:
+        if self.id < 0:
+            return "-"
         return f"{self.host}:{self.id}" if self.host not in ("", "local") else str(self.id)
 
 

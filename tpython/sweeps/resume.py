@@ -39,7 +39,8 @@ def order_of(
                 f"Give that --set or --only again, or run its file: tpython sweep {run['file']}",
             )
         order = submit.order_of(given, run["file"], content, extra)
-        token = run["submission"]
+        # It goes on with the same sweep, so an --env that is given now undoes no success.
+        order.given["variables"], token = run.get("variables", {}), run["submission"]
     if share:  # The last run may be that of another machine, with another environment.
         jobs = record.points.get(kind) or record.points.get("", {})
         for job in actions.readable([max(jobs.get(name, 0) for name in share)]):

@@ -86,11 +86,16 @@ def order_of(options: Options, path: str, content: str, extra: Sequence[str]) ->
     """`options` are all flags of `tpython sweep`, and `content` is that of the file at `path`."""
     stored = {name: value for name, value in options.items() if name not in _NOT_STORED}
     kept, of_launch = notify.without_urls(content), (*Request._fields, *resolve.OF_SENDER)
+    set_here = (word.split("=", 1) for word in options.get("env", ()) if "=" in word)
+    variables = {
+        f"--env {name}": sweep_records.digest(secrets.hide_value(name, value))
+        for name, value in set_here
+    }
     return Order(
         file.read(content, path, grid.choice_of(options, extra)),
         {name: value for name, value in options.items() if name in of_launch},
         tuple(extra),
-        {"file": os.path.abspath(path), "text": kept, "options": stored},
+        {"file": os.path.abspath(path), "text": kept, "options": stored, "variables": variables},
         again=options.get("again", False),
         max_parallel=options.get("max_parallel", 0),
         file_is_secret=secrets.hide(kept) != content,
@@ -194,7 +199,8 @@ def _inputs_function(order: Order, reader: inputs.InputReader) -> Callable[[Poin
         cwd, config = place_of(given.get("workdir", ""))
         request = flags.changed(Request(), config.launch | given)
         found = reader.of(request, cwd, dict(point.values), order.extra)
-        return found | {"--env": sweep_records.digest(*secrets.hide_words(own.get("env", ())))}
+        in_file = secrets.hide_words((*order.sweep.variables, *own.get("env", ())))
+        return {**found, "--env": sweep_records.digest(*in_file), **order.given["variables"]}
 
     return inputs_of
 
@@ -232,7 +238,7 @@ def run(order: Order) -> Submitted:
             launch = flags.overlay(sweep.launch, order.typed)
             changed_flags.apply(sweep.name, active, first, launch, order.max_parallel)
         if not order.saved and counts["succeeded"] and not order.again:
-            _mention_changes(record, kind)
+            _mention_changes(record, kind, sweep.file)
         latest = points.reviewed(record, kind, found) if is_todays_file else record
 
         def write(submission: Submission | None = None) -> None:
@@ -278,9 +284,10 @@ def is_to_run(state: str, *, again: bool) -> bool:
     return state in ("missing", "braked") or (again and state == "succeeded")
 
 
-def _mention_changes(record: SweepRecord, kind: str) -> None:
+def _mention_changes(record: SweepRecord, kind: str, own_file: str) -> None:
     with suppress(KeyError, store.UnreadableError):
-        if changed := saved_code.changed_since(submissions.read(record.runs[kind]["submission"])):
+        edited = saved_code.changed_since(submissions.read(record.runs[kind]["submission"]))
+        if changed := [name for name in edited if not own_file.endswith(f"/{name}")]:
             text.say(
                 f"the code has changed since this sweep last ran ({text.some(changed, 3)}). "
                 "Points that succeeded then are not run again; --again runs them."
