@@ -2,7 +2,7 @@ import fcntl
 import signal
 
 import pytest
-from bed import needs, simgpu
+from bed import needs, simgpu, slurm
 from bed.lab import Lab, User
 from bed.servers import SEPARATE, LoggedIn, Servers
 from hypothesis import HealthCheck, settings
@@ -73,3 +73,9 @@ def servers(laptop, layout):
     servers = Servers(laptop, share_home=layout.startswith("shared"))
     yield servers
     servers.close()
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with slurm.running() as settings:
+        yield settings

@@ -4,20 +4,17 @@ import os
 import re
 import shutil
 import signal
-import socket
-import subprocess
-import tempfile
 from pathlib import Path
 
 import pytest
 from bed import machines, needs
 from bed.lab import AWKWARD, REPOSITORY, probes, until
+from bed.slurm import ARRAY_LIMIT
 from bed.terminal import Terminal
 from sweeps.test_own_context import edit_both, expected, told, two_projects
 
 from topology import sysfs
 
-ARRAY_LIMIT = 8
 POLICY = """
     [slurm]
     cpu_partition = "short"
@@ -27,33 +24,6 @@ POLICY = """
     partitions.main = { cpus_per_gpu = 3, mem_per_gpu = "2G" }
     partitions.big = { min_gpus = 4, allow_nodelist = false }
 """
-
-
-def three_free_ports():
-    """Below the range that the kernel hands out, and apart from other test processes."""
-    for first in range(12000 + os.getpid() % 2000 * 3, 20000, 3):
-        try:
-            for port in range(first, first + 3):
-                socket.create_server(("127.0.0.1", port)).close()
-        except OSError:
-            continue
-        return first
-    raise AssertionError("no free ports")
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    needs.root("to start SLURM")
-    needs.programs("slurmctld", "slurmd", "munged", "sbatch")
-    rig, folder = REPOSITORY / "tests/bed/local-slurm", tempfile.mkdtemp(prefix="slurm-")
-    env = os.environ | {
-        "LOCAL_SLURM_PORT": str(three_free_ports()),
-        "LOCAL_SLURM_ARRAY": str(ARRAY_LIMIT),
-    }
-    subprocess.run(["bash", rig, "up", folder], env=env, check=True, stdout=subprocess.DEVNULL)
-    yield f"{folder}/slurm.conf"
-    subprocess.run(["bash", rig, "down", folder], check=True)
-    shutil.rmtree(folder)
 
 
 @pytest.fixture
