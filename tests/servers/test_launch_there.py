@@ -312,3 +312,15 @@ def test_a_closed_terminal_leaves_a_prompt_to_attach_to(me, servers):
     assert me.job("s3:1")["state"] == "running"
     terminal.type("tpython attach s3:1\n").expect("(Pdb) ").type("c\n")
     assert terminal.exit_code() == 3
+
+
+def test_a_job_does_not_take_input_that_was_cut_off_for_the_whole(me, servers):
+    source = "import sys\nfor line in sys.stdin: print('read', line, flush=True)\nprint('total')"
+    me.write("count.py", source)
+    job = me.start("--host", "s1", "count.py", stdin=subprocess.PIPE)
+    job.process.stdin.write(b"1\n")
+    job.process.stdin.flush()
+    cut(job.wait_for("read 1"))
+    job.finish(125).process.stdin.close()
+    me.reaches("s1:1", "killed")
+    assert "total" not in me.log("s1:1")

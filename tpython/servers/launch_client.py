@@ -196,7 +196,9 @@ def _go(line: Connection, ready: ReadyToStart) -> int:
         line.send(messages.Go())
         return Session(line, of_job=True).run() if ready.foreground else line.expect(wire.Exit).code
     except LostError as error:
-        fix = f"Unless it had yet to start, job {job} runs on: see {find}."
+        fix = (
+            f"Unless it had yet to start or was reading your input, job {job} runs on: see {find}."
+        )
         if not ready.foreground:
             fix = f"It may have been submitted as job {job}: see {find} before you try again."
         raise TpythonError(error.cause, fix) from None

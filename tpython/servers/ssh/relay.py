@@ -15,7 +15,7 @@ import struct
 import termios
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
@@ -77,11 +77,17 @@ def serve(handle: Callable[[Caller], int]) -> int:
     signals.hold_back()
     if child := os.fork():
         os.close(requests.reader)
+        relay = _Relay(child, reader, stdin.writer, requests.writer, master)
         with suppress(OSError):
-            relay = _Relay(child, reader, stdin.writer, requests.writer, master)
             relay.run(is_stderr, answers.reader)
-        with suppress(ProcessLookupError):
-            _hang_up(child)
+        with suppress(ProcessLookupError, ChildProcessError):
+            if os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                return 0
+            if relay.is_amid_input():
+                _stop(child, outputs=is_stderr)
+            else:
+                os.kill(child, signal.SIGHUP)
+                os.kill(child, signal.SIGCONT)
         return 0
     _become_foreground(theirs, master)
     kept = (requests.reader, answers.writer)
@@ -103,11 +109,13 @@ def _become_foreground(streams: dict[int, int], master: int) -> None:
     signals.raise_on_ending()
 
 
-def _hang_up(child: int) -> None:
-    with suppress(ChildProcessError):
-        if not os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-            os.kill(child, signal.SIGHUP)
-            os.kill(child, signal.SIGCONT)
+def _stop(child: int, outputs: Iterable[int]) -> None:
+    """End the job before its stdin closes, or it would take half of its input for the whole."""
+    for fd in outputs:
+        os.close(fd)
+    os.kill(child, signal.SIGTERM)
+    os.kill(child, signal.SIGCONT)
+    os.waitpid(child, 0)
 
 
 def _waiting_in(fd: int, most_reads: int) -> Iterator[bytes]:
@@ -125,6 +133,7 @@ class _Relay:
         self.master, self.from_child = master, wire.Reader()
         self.input: queue.SimpleQueue[wire.Frame] = queue.SimpleQueue()
         self.sending, self.is_cut = threading.Lock(), False
+        self.bytes_fed, self.input_has_ended = 0, False
         self.inbox = signals.Inbox([signal.SIGCHLD, signal.SIGHUP])
 
     def _send(self, data: bytes) -> None:
@@ -182,10 +191,16 @@ class _Relay:
                     continue
                 block, pause = frame.read_as(wire.Input), 0.002
                 wire.write_all(self.stdin, block.data)
+                self.bytes_fed += len(block.data)
                 while block.peeked and self._unread() == len(block.data):
                     time.sleep(pause := min(0.1, pause * 1.2))
                 self._send(wire.encode(wire.Taken()))
+            self.input_has_ended = True
             os.close(self.stdin)
+
+    def is_amid_input(self) -> bool:
+        """Whether the job has read some of its piped input, and the rest has not arrived."""
+        return not self.input_has_ended and self.bytes_fed > self._unread()
 
     def _unread(self) -> int:
         return int(struct.unpack("i", fcntl.ioctl(self.stdin, termios.FIONREAD, bytes(4)))[0])
