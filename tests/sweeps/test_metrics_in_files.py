@@ -87,6 +87,7 @@ def test_a_cell_that_is_no_result_is_named(tmp_path, row):
     [
         "epoch,split,loss,acc\n1,val,0.5,80\n1,train,0.1,\n",
         '{"mode": "val", "loss": 0.5, "acc": 80}\n{"mode": "train", "loss": 0.1}\n',
+        '{"val": [{"loss": 0.5, "acc": 80}], "train": [{"loss": 0.1}]}',
     ],
 )
 def test_rows_of_different_splits_are_not_one_curve(tmp_path, content):
@@ -94,6 +95,17 @@ def test_rows_of_different_splits_are_not_one_curve(tmp_path, content):
     assert "val/loss or train/loss" in found["loss"].problem
     assert (found["val/loss"].extremes["min"], found["train/loss"].extremes[""]) == (0.5, 0.1)
     assert (found["acc"].extremes[""], found["acc"].problem) == (80, "")
+
+
+@pytest.mark.parametrize(
+    ("content", "named"),
+    [
+        ("fold,loss\n0,0.3\n1,0.5\nstd,0.1\n", "'std'"),
+        ("step,loss\n2,0.3\n1,0.5\n", "earlier step"),
+    ],
+)
+def test_a_last_row_that_is_not_the_last_step_is_named(tmp_path, content, named):
+    assert named in series(tmp_path, content)["loss"].problem
 
 
 def test_memory_does_not_grow_with_the_file(tmp_path):

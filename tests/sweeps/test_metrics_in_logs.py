@@ -212,5 +212,33 @@ def test_a_wrong_metric_is_named(word, named):
 
 
 def test_a_pattern_holds_for_its_name_and_must_take_a_number():
-    assert metrics.parse([r"a=x(\d)", "max:a"])[1] == ("max:a", "a", "max", r"x(\d)")
+    assert metrics.parse([r"a=x(\d)", "max:a"])[1][:4] == ("max:a", "a", "max", r"x(\d)")
     assert read("got 3\ngot many", r"a=got (\S+)") == UNCLEAR
+
+
+@pytest.mark.parametrize(
+    "dump",
+    [
+        "print(vars(args))",
+        "import json; print(json.dumps(vars(args), indent=1))",
+        "for key, value in vars(args).items(): print(f'{key}: {value}')",
+    ],
+)
+def test_a_dump_of_the_arguments_is_known_without_a_heading(me, dump):
+    me.write(
+        "t.py",
+        f"""
+        import argparse
+        parser = argparse.ArgumentParser()
+        parser.add_argument("-l", "--loss", default=0.01)
+        parser.add_argument("--batch-size", default=8)
+        parser.add_argument("--no-gpu", dest="gpu")
+        parser.add_argument("--seed")
+        args = parser.parse_args()
+        {dump}
+        if args.seed == "2": print({{"seed": 2, "batch_size": 8, "loss": 0.31}})
+        """,
+    )
+    me.run("sweep", "t.py", "--set", "seed=1", "--set", "seed=2", "--wait")
+    points = me.json("results", "t", "--metric", "loss", "--metric", "min:loss")["points"]
+    assert [set(point["metrics"].values()) for point in points] == [{None}, {0.31}]

@@ -25,6 +25,7 @@ _MOST_TEXT, _MOST_AT_ONCE, _MOST_EVENTS, _MOST_NAMES = 64 << 20, 4 << 20, 4096 <
 _LARGEST_SCALARS = 1 << 18  # A larger event holds images or a graph.
 _STEPS = ("step", "global_step", "_step", "iteration", "iter", "epoch")
 _SPLITS = ("split", "phase", "mode", "stage", "subset", "dataset")
+_SUMMARIES = ("mean", "avg", "average", "std", "total")
 _NOT_LOGGED = ("", "na", "n/a", "none", "null", "-")
 # The values of one step by their names, with their line. It is inf where no run can append lines.
 Rows = Iterator[tuple[dict[str, Any], float]]
@@ -115,7 +116,8 @@ def _series_in(path: str, old_size: int, *, is_whole: bool) -> dict[str, Series]
     old_curves, curves = defaultdict[str, Curve](Curve), defaultdict[str, Curve](Curve)
     problems: dict[str, str] = {}
     first_splits: dict[str, str] = {}
-    for row, line in _events(path) if "tfevents" in file_name else _text(path, is_whole):
+    has_events = "tfevents" in file_name
+    for row, line in _events(path) if has_events else _text(path, is_whole):
         row = {
             k: v for k, v in row.items() if not (isinstance(v, str) and v.lower() in _NOT_LOGGED)
         }
@@ -127,6 +129,8 @@ def _series_in(path: str, old_size: int, *, is_whole: bool) -> dict[str, Series]
                     both = f"{first}/{name} or {split}/{name}"
                     problems[name] = f"{file_name} has it for several splits. Ask for {both}."
             row |= {f"{split}/{name}": given for name, given in row.items()}
+        if str(first_cell := next(iter(row.values()), "")).lower() in _SUMMARIES:
+            label, step = first_cell, None
         for name, given in row.items():
             if (value := _number(given)) is None and into is curves:
                 problems[name] = f"{file_name} has {given[:40]!r}, which is no number."
@@ -137,6 +141,8 @@ def _series_in(path: str, old_size: int, *, is_whole: bool) -> dict[str, Series]
             raise ValueError(f"it has more than the limit of {_MOST_NAMES:,} names")
     found = {}
     for name, curve in curves.items():
+        if curve.last_step < curve.first_step and not has_events:  # Events are in time's order.
+            problems.setdefault(name, f"{file_name} ends with an earlier step than it starts with.")
         found[name] = new = _summary(curve)._replace(problem=problems.get(name, ""))
         if name in old_curves and _goes_on(old := _summary(old_curves[name]), new):
             found[name] = _joined(old, new)
@@ -225,7 +231,8 @@ def _flattened(data: Any, path: str = "") -> Iterator[dict[str, Any]]:
     """`{"test": {"acc": 1}}` gives `test/acc`. A list holds a row, or a value, for each step."""
     if isinstance(data, list):
         for item in data:
-            yield from _flattened(item, "" if isinstance(item, dict) else path)
+            is_row = isinstance(item, dict)  # Lists named `train` and `val` must stay apart.
+            yield from _flattened({"split": path} | item) if is_row else _flattened(item, path)
     elif isinstance(data, dict):
         prefix = f"{path}/" if path else ""
         yield {prefix + k: v for k, v in data.items() if isinstance(v, (int, float, str))}

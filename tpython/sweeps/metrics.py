@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import NamedTuple
 
+from tpython.base import files
 from tpython.base.errors import usage
 from tpython.command import shell
 
@@ -54,6 +55,7 @@ _NO_RESULT = (
 _QUOTES = r'.*  File "|.*:\d+: \w*Warning: |tpython: .* submitted '
 _SETTINGS = r"(?i)(?:namespace|args|arguments|config|configuration|cfg|h(?:yper)?param(?:eter)?s)"
 _OF_RESULTS = r"(?i)\b(results?|best) "  # As in `Results for this config:`.
+_NEAR = 20_000  # How far a dump of the arguments may reach, in characters.
 _MOST_POINTS = 200
 _HUGE = 1e100  # A diverged run's number, which no answer of another server may hold.
 
@@ -63,6 +65,7 @@ class Metric(NamedTuple):
     name: str
     best: str = ""  # min, max, or empty for the last value.
     pattern: str = ""
+    script: str = ""  # The job's. Its arguments tell a dump of them from a result.
 
 
 class UnclearError(Exception):
@@ -217,7 +220,8 @@ def _value(word: str, found: re.Match[str], metric: Metric) -> float | None:
         if not word:
             raise UnclearError(f"its pattern takes {found[1][:80]!r}, which is no number.")
         return float(word)
-    if _is_no_result(line, at - start, text[max(0, start - 20_000) : max(0, start - 1)]):
+    above = text[max(0, start - _NEAR) : max(0, start - 1)]
+    if _is_no_result(line, at - start, above) or _is_in_bare_dump(metric, above, text, start):
         return None
     if not word and re.match(r"(None|null|N/A)\b", text[found.end() : found.end() + 5]):
         return math.nan
@@ -240,6 +244,27 @@ def _is_no_result(line: str, column: int, above: str) -> bool:
     heading = next((head for head in reversed(lines) if not re.match(r"\s|.*,$|$", head)), "")
     is_dump = re.search(rf"{_SETTINGS}[-=:({{ ]*$", heading) and not re.search(_OF_RESULTS, heading)
     return bool(is_dump or re.match(_QUOTES, lines[-1]))
+
+
+def _is_in_bare_dump(metric: Metric, above: str, text: str, start: int) -> bool:
+    """Whether the metric is an argument of the script, first named here among all the others."""
+    names = _arguments_of(metric.script)
+    if len(names) < 3 or metric.name not in names or _mention(metric.name).search(above):
+        return False
+    reach = 2 * len(names)  # In lines. A dump may have more arguments than the script shows.
+    before = above.split("\n")[-reach:]
+    after = text[start : start + _NEAR].split("\n")[:reach]
+    return names <= set(re.findall(r"""(\w+)["']?[ .]*[=:]""", "\n".join(before + after)))
+
+
+@cache
+def _arguments_of(script: str) -> set[str]:
+    """As argparse names them."""
+    source = files.read_if_there(script).decode(errors="replace") if script.endswith(".py") else ""
+    flags = re.findall(
+        r"""add_argument\(\s*(?:["']-\w["'],\s*)?["']--([\w-]+)(?![^()]*dest=)""", source
+    )
+    return {flag.replace("-", "_") for flag in flags}
 
 
 def _with_a_pattern(line: str, mentions: list[re.Match[str]], metric: Metric) -> str:

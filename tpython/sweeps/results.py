@@ -156,7 +156,7 @@ def _with_metrics(
 ) -> PointResult:
     """A metric that no file has, or that has a pattern, is looked for in the log."""
     problems, curves, has_files = {}, {}, False
-    for metric in wanted:
+    for metric in (each._replace(script=job.program.script) for each in wanted):
         try:
             if not metric.pattern and (series := in_files.series.get(metric.name)):
                 has_files = True
