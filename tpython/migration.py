@@ -203,7 +203,7 @@ def _values_of_points(sweep: str) -> dict[str, object]:
         with suppress(TpythonError, KeyError):
             record = store.read(path)
             for run in record["runs"].values() if record["name"] == sweep else ():
-                choice = grid.choice_of(run["options"], ())
+                choice = grid.overrides_of(run["options"], ())
                 for point in file.read(run["text"], run["file"], choice).points():
                     found[point.name] = point.values
     return found
@@ -270,7 +270,7 @@ def _complete_sweep(record: sweep_records.SweepRecord, run: Json) -> None:
 
     known, reader, rows = {}, inputs.InputReader(record.root, (), ()), []
     with suppress(TpythonError, KeyError):
-        sweep = file.read(run["text"], run["file"], grid.choice_of(run["options"], ()))
+        sweep = file.read(run["text"], run["file"], grid.overrides_of(run["options"], ()))
         record = record._replace(source=review.source_of(sweep))
         known = {point.name: point for form in sweep.forms() or [sweep] for point in form.points()}
     removed = [(jobs, name) for jobs in record.points.values() for name in jobs if not jobs[name]]

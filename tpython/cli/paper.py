@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from itertools import cycle
 
 from tpython.base.text import printable
-from tpython.sweeps.results import Points
+from tpython.sweeps.metrics import CurvePoints
 
 MARKERS = "*o+x#@%~"  # One for each curve, so that they differ without colour too.
 _COLOURS = ("blue", "red", "green", "magenta", "cyan", "orange")
@@ -59,7 +59,7 @@ def _as_latex(cell: str) -> str:
     return re.sub("-(?=-)", "-{}", "".join(map(one, printable(cell))))  # `--` would be a dash.
 
 
-def plot(title: str, curves: Sequence[tuple[str, Points]]) -> str:
+def plot(title: str, curves: Sequence[tuple[str, CurvePoints]]) -> str:
     """The legend stands below, where it hides no curve."""
     import plotext
 

@@ -114,9 +114,8 @@ def is_abandoned(job: Job) -> bool:
     if locks.path_is_held(records.marker(job.id, job.host)):
         return False
     waits = job.state != "running" and not job.foreground
-    return not (waits and locks.path_is_held(changes.lock_path(job.host))) and _would_see_its_locks(
-        job
-    )
+    has_dispatcher = waits and locks.path_is_held(changes.lock_path(job.host))
+    return not has_dispatcher and _would_see_its_locks(job)
 
 
 def take_over(job: Job) -> None:

@@ -30,11 +30,8 @@ def read(submission: Submission) -> dict[str, bytes]:
     workspace = submission.workspace
     if not (workspace and workspace.snapshot):
         raise FileNotFoundError
-    taken, contents = snapshot.read(workspace.snapshot), {}
-    for name in taken.under_root():
-        with open(taken.copy_of(name), "rb") as file:
-            contents[name] = file.read()
-    return contents
+    taken = snapshot.read(workspace.snapshot)
+    return {name: files.read(taken.copy_of(name)) for name in taken.under_root()}
 
 
 def to_restore(

@@ -98,13 +98,10 @@ def _script(request: Request, cwd: str) -> str:
     path = os.path.join(cwd, request.target)
     if os.path.isdir(path) and os.path.isfile(f"{path}/__main__.py"):
         return os.path.realpath(f"{path}/__main__.py")
-    if (
-        os.path.isfile(path)
-        and os.access(path, os.R_OK)
-        and not path.startswith(("/dev/", "/proc/"))
-    ):
+    is_readable = os.access(path, os.R_OK) and not os.path.isdir(path)
+    if is_readable and os.path.isfile(path) and not path.startswith(("/dev/", "/proc/")):
         return os.path.realpath(path)
-    if request.target == "-" or (os.access(path, os.R_OK) and not os.path.isdir(path)):
+    if request.target == "-" or is_readable:
         return ""  # A pipe, which can be read only once.
     if request.basic:
         return ""  # The line may be meant for another directory.
@@ -114,9 +111,7 @@ def _script(request: Request, cwd: str) -> str:
             "Check the path and its permissions.",
         )
     folder = os.path.dirname(request.target)
-    beside = (
-        os.listdir(os.path.dirname(path)) if os.access(os.path.dirname(path) + "/", os.R_OK) else []
-    )
+    beside = os.listdir(parent) if os.access(parent := f"{os.path.dirname(path)}/", os.R_OK) else []
     guess = did_you_mean(request.target, (os.path.join(folder, name) for name in beside))
     raise usage(
         f"there is no script {request.target} in {cwd}.",

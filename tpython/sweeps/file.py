@@ -18,6 +18,7 @@ from tpython.command.arguments import PLACEHOLDER
 from tpython.config import flags
 from tpython.config.files import Table, parse_toml
 from tpython.config.flags import Options
+from tpython.jobs import written_files
 from tpython.sweeps import command_list, grid, metrics
 from tpython.sweeps.grid import Float, Overrides, Values
 
@@ -73,11 +74,8 @@ def read(text: str, path: str, overrides: Overrides) -> Sweep:
         )
         raise usage(f"{path} gives no points.", fix)
     if sweep.metrics_from:
-        from tpython.jobs import written_files
-
-        written_files.refuse_shared(
-            sweep.metrics_from, ((p.name, p.values) for p in sweep.points())
-        )
+        named = ((point.name, point.values) for point in sweep.points())
+        written_files.refuse_shared(sweep.metrics_from, named)
     return sweep
 
 

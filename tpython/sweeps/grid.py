@@ -41,7 +41,7 @@ class Overrides(NamedTuple):
     arg_style: str = ""
 
 
-def choice_of(options: Options, extra: Sequence[str]) -> Overrides:
+def overrides_of(options: Options, extra: Sequence[str]) -> Overrides:
     chosen = (options.get("collection", ""), options.get("set", ()), options.get("only", ()))
     return Overrides(
         *chosen, tuple(extra), options.get("shell", "bash"), options.get("arg_style", "")

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from tpython.base.errors import did_you_mean, usage
 from tpython.sweeps import results
-from tpython.sweeps.results import PointResult, Points
+from tpython.sweeps.metrics import CurvePoints
+from tpython.sweeps.results import PointResult
 
 MIXED = "mixed: "  # Before the codes of a group whose members differ in theirs.
 
@@ -77,7 +78,7 @@ def _group(rows: Sequence[PointResult], keys: Sequence[str]) -> PointGroup:
     return PointGroup(row, members, spreads)
 
 
-def _mean_curve(curves: Sequence[Points]) -> Points:
+def _mean_curve(curves: Sequence[CurvePoints]) -> CurvePoints:
     """At the steps that all of them have."""
     tables = [dict(curve) for curve in curves if curve]
     steps = sorted(set.intersection(*map(set, tables))) if tables else []

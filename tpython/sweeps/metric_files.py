@@ -19,7 +19,7 @@ from tpython.base import store, typed_json
 from tpython.jobs import records, submissions, written_files
 from tpython.jobs.records import Job
 from tpython.sweeps import metrics
-from tpython.sweeps.metrics import Curve
+from tpython.sweeps.metrics import Curve, CurvePoints
 
 _MOST_TEXT, _MOST_AT_ONCE, _MOST_EVENTS, _MOST_NAMES = 64 << 20, 4 << 20, 4096 << 20, 1000
 _LARGEST_SCALARS = 1 << 18  # A larger event holds images or a graph.
@@ -35,7 +35,7 @@ class Series(NamedTuple):
     """What the files say of one name. `extremes` go by `Metric.best`."""
 
     extremes: dict[str, float | None]
-    points: list[tuple[float, float]]
+    points: CurvePoints
     steps: tuple[float | None, float | None] = (None, None)  # The first and the last.
     path: str = ""
     problem: str = ""
@@ -109,44 +109,66 @@ def _of_two_files(old: Series, new: Series) -> Series:
 
 def _series_in(path: str, old_size: int, *, is_whole: bool) -> dict[str, Series]:
     """Rows within `old_size` are an earlier run's. They count only if the steps go on from them."""
-    old_lines, file_name = 0, os.path.basename(path)
-    with open(path, "rb") as file:
-        for at in range(0, old_size if old_size <= _MOST_TEXT else 0, 1 << 20):
-            old_lines += file.read(min(1 << 20, old_size - at)).count(b"\n")
+    old_lines, file_name = _count_lines(path, old_size), os.path.basename(path)
+    has_events = "tfevents" in file_name
     old_curves, curves = defaultdict[str, Curve](Curve), defaultdict[str, Curve](Curve)
     problems: dict[str, str] = {}
-    first_splits: dict[str, str] = {}
-    has_events = "tfevents" in file_name
-    for row, line in _events(path) if has_events else _text(path, is_whole):
-        row = {
-            k: v for k, v in row.items() if not (isinstance(v, str) and v.lower() in _NOT_LOGGED)
-        }
-        label: Any = next((row[name] for name in _STEPS if name in row), math.nan)
-        step, into = _number(label), old_curves if line <= old_lines else curves
-        if split := next((row[name] for name in _SPLITS if isinstance(row.get(name), str)), ""):
-            for name in row:
-                if (first := first_splits.setdefault(name, split)) != split:
-                    both = f"{first}/{name} or {split}/{name}"
-                    problems[name] = f"{file_name} has it for several splits. Ask for {both}."
-            row |= {f"{split}/{name}": given for name, given in row.items()}
-        if str(first_cell := next(iter(row.values()), "")).lower() in _SUMMARIES:
-            label, step = first_cell, None
+    rows = _events(path) if has_events else _text(path, is_whole)
+    for row, line in _by_split(_logged(rows), problems):
+        into = old_curves if line <= old_lines else curves
+        step = _number(label := _step_of(row, into))
         for name, given in row.items():
             if (value := _number(given)) is None and into is curves:
-                problems[name] = f"{file_name} has {given[:40]!r}, which is no number."
+                problems[name] = f"has {given[:40]!r}, which is no number."
             elif step is None and not re.search(r"\d", label):
-                problems[name] = f"{file_name} has a row {label[:40]!r} among its steps."
+                problems[name] = f"has a row {label[:40]!r} among its steps."
             into[name].add(math.nan if step is None else step, math.nan if value is None else value)
         if len(into) > _MOST_NAMES:
             raise ValueError(f"it has more than the limit of {_MOST_NAMES:,} names")
     found = {}
     for name, curve in curves.items():
-        if curve.last_step < curve.first_step and not has_events:  # Events are in time's order.
-            problems.setdefault(name, f"{file_name} ends with an earlier step than it starts with.")
-        found[name] = new = _summary(curve)._replace(problem=problems.get(name, ""))
+        if curve.last_step < curve.first_step and not has_events:  # Those are in order of time.
+            problems.setdefault(name, "ends with an earlier step than it starts with.")
+        problem = f"{file_name} {problems[name]}" if name in problems else ""
+        found[name] = new = _summary(curve)._replace(problem=problem)
         if name in old_curves and _goes_on(old := _summary(old_curves[name]), new):
             found[name] = _joined(old, new)
     return found
+
+
+def _count_lines(path: str, size: int) -> int:
+    with open(path, "rb") as file:
+        starts = range(0, size if size <= _MOST_TEXT else 0, 1 << 20)
+        return sum(file.read(min(1 << 20, size - at)).count(b"\n") for at in starts)
+
+
+def _logged(rows: Rows) -> Rows:
+    for row, line in rows:
+        yield (
+            {name: cell for name, cell in row.items() if str(cell).lower() not in _NOT_LOGGED},
+            line,
+        )
+
+
+def _by_split(rows: Rows, problems: dict[str, str]) -> Rows:
+    """A row whose split is `val` also gives its `loss` as `val/loss`."""
+    first_splits: dict[str, str] = {}
+    for row, line in rows:
+        if split := next((row[name] for name in _SPLITS if isinstance(row.get(name), str)), ""):
+            for name in row:
+                if (first := first_splits.setdefault(name, split)) != split:
+                    both = f"{first}/{name} or {split}/{name}"
+                    problems[name] = f"has it for several splits. Ask for {both}."
+            row |= {f"{split}/{name}": cell for name, cell in row.items()}
+        yield row, line
+
+
+def _step_of(row: dict[str, Any], so_far: dict[str, Curve]) -> Any:
+    """Its step, or a word such as `mean` that stands under a first column of numbers."""
+    name, first = next(iter(row.items()), ("", ""))
+    if str(first).lower() in _SUMMARIES and name in so_far and so_far[name].points:
+        return first
+    return next((row[name] for name in _STEPS if name in row), math.nan)
 
 
 def _summary(curve: Curve) -> Series:

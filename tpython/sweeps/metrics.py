@@ -58,6 +58,7 @@ _OF_RESULTS = r"(?i)\b(results?|best) "  # As in `Results for this config:`.
 _NEAR = 20_000  # How far a dump of the arguments may reach, in characters.
 _MOST_POINTS = 200
 _HUGE = 1e100  # A diverged run's number, which no answer of another server may hold.
+CurvePoints = list[tuple[float, float]]  # Steps, with their values.
 
 
 class Metric(NamedTuple):
@@ -112,7 +113,7 @@ class Curve:
 
     def __init__(self) -> None:
         self.extremes = {"": math.nan, "min": math.inf, "max": -math.inf}  # By `Metric.best`.
-        self.sample: list[tuple[float, float]] = []
+        self.sample: CurvePoints = []
         self.count, self.stride = 0, 1
         self.first_step = self.last_step = math.nan
 
@@ -130,7 +131,7 @@ class Curve:
         self.count += 1
 
     @property
-    def points(self) -> list[tuple[float, float]]:
+    def points(self) -> CurvePoints:
         end = self.count if finite(self.last_step) is None else self.last_step
         every = dict([*self.sample, (end, self.extremes[""])])
         return [(step, value) for step, value in every.items() if finite(value) is not None]
@@ -164,7 +165,7 @@ def _lowest(text: str, metric: Metric, sign: int, so_far: float) -> float:
     return so_far
 
 
-def curve_in_log(blocks: Iterable[bytes], metric: Metric) -> list[tuple[float, float]]:
+def curve_in_log(blocks: Iterable[bytes], metric: Metric) -> CurvePoints:
     curve = Curve()
     for value in reversed(array("d", _values(blocks, metric))):
         curve.add(math.nan, value)

@@ -19,11 +19,10 @@ from tpython.jobs.records import Job
 from tpython.jobs.sweep_records import SweepRecord
 from tpython.sweeps import metric_files, metrics, runs
 from tpython.sweeps.metric_files import FileMetrics
-from tpython.sweeps.metrics import Metric, UnclearError
+from tpython.sweeps.metrics import CurvePoints, Metric, UnclearError
 from tpython.sweeps.runs import TableRun
 
-Points = list[tuple[float, float]]
-FILES = ""  # Among a row's problems, the key of that with its files.
+FILES = ""  # In a row's `problems`, the key for a file that could not be read.
 
 
 class PointResult(NamedTuple):
@@ -41,7 +40,7 @@ class PointResult(NamedTuple):
     origin: str = ""  # Its sweep and collection, in which rows with equal values may differ.
     has_files: bool = False  # Whether a file gave it a metric.
     problems: Mapping[str, str] = {}  # Why a metric is absent, by its key.
-    curves: Mapping[str, Points] = {}  # By the metrics' names.
+    curves: Mapping[str, CurvePoints] = {}  # By the metrics' names.
 
     @property
     def label(self) -> str:
@@ -77,8 +76,8 @@ def _rows(
     path: str = "",
     with_curves: bool = False,
 ) -> Iterator[PointResult]:
-    """`words` are the metrics. `path` is read now, and `metrics_from` only if nothing is stored."""
-    wanted, mixed_up = metrics.parse(words), cache(lambda: _sharing_a_log(chosen()))
+    """`words` are the metrics, and `path` is --from. `metrics_from` serves unfinished runs."""
+    wanted, sharing_a_log = metrics.parse(words), cache(lambda: _sharing_a_log(chosen()))
     for run in chosen():
         job, kept = run.job, run.kept_metrics
         shown = job.without_secrets()
@@ -97,7 +96,7 @@ def _rows(
         )
         if wanted and kept is None and (job.started or job.succeeded):
             in_files = _in_files(job, metrics_from, path)
-            shares_log = bool(job.request.log_file) and job.id in mixed_up()
+            shares_log = bool(job.request.log_file) and job.id in sharing_a_log()
             row = _with_metrics(row, job, wanted, in_files, shares_log, with_curves)
         yield row
 

@@ -36,11 +36,8 @@ def of_ids(job_ids: Iterable[int], record: SweepRecord | None) -> Iterator[Table
     job_ids = list(job_ids)
     kept = sweep_records.kept_rows(record, job_ids) if record else {}
     outdated = record.superseded.union(record.outdated) if record else set()
-
-    def run(job: Job, code: str, kept_metrics: dict[str, Any] | None = None) -> TableRun:
-        return TableRun(job, code, job.id in outdated, kept_metrics)
-
-    yield from (run(row.job, row.code, row.metrics) for row in kept.values())
+    for row in kept.values():
+        yield TableRun(row.job, row.code, row.job.id in outdated, row.metrics)
     left = (job_id for job_id in job_ids if job_id not in kept)
     for job in actions.readable(left) if record else actions.current(left):
-        yield run(job, saved_code.identity(job))
+        yield TableRun(job, saved_code.identity(job), job.id in outdated)

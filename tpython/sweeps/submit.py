@@ -92,7 +92,7 @@ def order_of(options: Options, path: str, content: str, extra: Sequence[str]) ->
         for name, value in set_here
     }
     return Order(
-        file.read(content, path, grid.choice_of(options, extra)),
+        file.read(content, path, grid.overrides_of(options, extra)),
         {name: value for name, value in options.items() if name in of_launch},
         tuple(extra),
         {"file": os.path.abspath(path), "text": kept, "options": stored, "variables": variables},
@@ -220,7 +220,7 @@ def run(order: Order) -> Submitted:
         "here": order.here or resolve.current_directory(),
         "workdir": order.typed.get("workdir", ""),
     }
-    # A share's review has been sent here already, and a stored file may be an earlier one.
+    # Not so for a server's share, which the sender has reviewed, or for a resumed sweep.
     is_todays_file = order.only is None and order.envs is None
     with sweep_records.editing(sweep.name, root) as record:
         if is_todays_file:
@@ -267,7 +267,7 @@ def run(order: Order) -> Submitted:
 def _described(
     order: Order, record: SweepRecord, todo: Iterable[JobSpec], replacing: Container[str]
 ) -> Iterator[JobSpec]:
-    """Add what a point's record says of it."""
+    """Add the fields that only a point's record has."""
     inputs_of, rest = _inputs_function(order, _reader(order, record)), order.sweep.points()
     for spec in todo:
         point = next(point for point in rest if point.name == spec.point)
