@@ -21,6 +21,11 @@ usage: tpython      [flags] SCRIPT [script arguments]    on one GPU
 _COMMON_VERBS = "status jobs logs show kill rerun sweep results wait exec".split()
 _COMMON_FLAGS = "gpus ngpus wait queue gpu_mem kill_after retries name host slurm basic".split()
 _ID = "ID is a job's number or name, a range such as 4-7, `last`, or a sweep's name"
+_RESULTS = """\
+A metric is the last number after its name in the log, as in `loss=0.31` or `loss: 0.31`.
+min:loss and max:acc take the best one. With --mean_over, ± is the sample standard deviation.
+CODE appears if the points ran different code, and a mean over different code is marked `mixed`.
+To run them all on today's code, give the sweep again with --again."""
 _SWEEP_FILE = """\
 A sweep without a file is named after its script. This file, lr.toml, is the sweep `lr`:
 
@@ -77,6 +82,6 @@ def of_verb(verb: str) -> str:
         parts.append(_flag_rows(own))
     if launches:
         parts.append("It also takes the launch flags: see `tpython --help`.")
-    if verb == "sweep":
-        parts.append(_SWEEP_FILE)
+    if more := {"sweep": _SWEEP_FILE, "results": _RESULTS}.get(verb):
+        parts.append(more)
     return "\n\n".join(parts)

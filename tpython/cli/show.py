@@ -61,10 +61,14 @@ def _print_sweep(name: str, parts: dict[Server, SweepSummary], *, as_json: bool)
     print(printable(f"sweep {name}: {states or 'no job is left'}"), flush=True)
     columns = (
         Column("FAILED", right=True),
-        Column("SEE JOB", right=True),
+        Column("SUCH AS", least=12, wraps=True),
         Column("CAUSE", least=30, wraps=True),
     )
-    tables.print_rows(columns, ((f"{len(jobs):,}", str(jobs[0]), why) for why, jobs in causes))
+    points = {
+        why: point for part in reversed(parts.values()) for why, point in part.examples.items()
+    }
+    rows = ((f"{len(jobs):,}", f"job {jobs[0]} ({points[why]})", why) for why, jobs in causes)
+    tables.print_rows(columns, rows)
 
 
 def _fetch_command(server: Server, job: JobDetails, origin: str) -> str | None:

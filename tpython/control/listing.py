@@ -93,6 +93,7 @@ class SweepSummary(NamedTuple):
 
     counts: dict[str, int]
     causes: list[tuple[str, list[int]]]
+    examples: dict[str, str]  # For each cause, the name of its first point.
 
 
 class Shown(NamedTuple):
@@ -136,14 +137,18 @@ def show(selection: JobSelection) -> Shown:
 
 def summary_of_sweep(jobs: Iterable[Job]) -> SweepSummary:
     counts: Counter[str] = Counter()
+    names: dict[int, str] = {}
 
     def counted() -> Iterator[Job]:
         for job in jobs:
             counts[job.state] += 1
+            if cause.of(job):
+                names[job.id] = job.without_secrets().point
             yield job
 
     causes = cause.grouped(counted())
-    return SweepSummary(dict(counts), causes)
+    examples = {why: names[job_ids[0]] for why, job_ids in causes}
+    return SweepSummary(dict(counts), causes, examples)
 
 
 def _submitted(ids: Iterable[int], only_failed: bool = False) -> Iterator[Job]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from topology import driver
@@ -97,6 +98,7 @@ def _holder(process: GpuProcess) -> Holder:
     return Holder(process.pid, process.memory_mib, uid, tree.tag_of(process.pid))
 
 
+@cache
 def user_name(uid: int | None) -> str:
     import pwd
 

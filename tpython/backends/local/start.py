@@ -89,7 +89,7 @@ def get_ready(start: Start, job: Job, run: Run) -> Ready:
 def start_line(start: Start, ready: Ready, workspace: Workspace | None) -> str:
     job, cwd = ready.job, start.submission.context.cwd
     crowded = start.machine.crowded and job.gpus and job.request.cpu_range == "parse_gpus"
-    shared = " (shared: fewer cores than GPUs)" if crowded else ""
+    shared = " (shared: this machine has fewer cores than GPUs)" if crowded else ""
     parts = [text.name_gpus(job.gpus)] if job.gpus else []
     parts += [
         f"CPUs {job.cpus}{shared}" if job.cpus else "any CPU",
