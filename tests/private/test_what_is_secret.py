@@ -17,6 +17,9 @@ TOKEN = "hf_" + "aB3" * 11
     f"HOOK=https://hooks.slack.com/services/T1/B2/c3 ANY={TOKEN} OPTIONS=--hf_token=a "
     "--hf_token=a --hf-token=a --token=a --api-key=word --wandb_key=word --comet_key=9f3Ab2 "
     "--password=1 --db.password=a --apiKey=a --client_secret=a "
+    "IMAGE_REGISTRY_TOKEN=a1b2c3 MAIL_PASS=123456 --password=$ecretPw1 --pw=Hunter_22 "
+    "--api_key_2=a --secret_key=a --comet_key=12345678-abcd-1234-abcd-123456789012 "
+    "STORE=AccountName=a;AccountKey=a1b2c3 --url=https://example.org/a?v=1&sig=a1b2c3d4e5f6 "
     "--webhook_url=a --github_pat=a".split(),
 )
 def test_these_are_secret(setting):
@@ -31,6 +34,10 @@ def test_these_are_secret(setting):
     "--sort_key=val/top1 --checkpoint_key=teacher --eos_token=</s> --mask_token=103 --keys=a,b "
     "--stop_token=END --use_auth_token=True --token_file=t.txt --max_new_tokens=64 --patch=16x16 "
     "--hf_token=$HF_TOKEN --api_key={key} --secret_size=100 --name=task-A0123456789abcdefgh "
+    "--metric_key=top1_acc --monitor_key=val/acc@1 --key=mAP --obs_key=X_pca --pool_token=mean "
+    "--instance_token=sks --file_pat=*.jpg --forward_pass=fp16 --low_pass=20Hz --use_auth_token=no "
+    "METRIC_KEY=val_loss MAX_NEW_TOKENS=auto TOKEN_MIXER=pooling TRAIN_TOKENS=10000000000000 "
+    "MAX_TOKEN=4096 NCCL_IB_PKEY=0x8001 GOOGLE_APPLICATION_CREDENTIALS=/a/b.json "
     "--data=hf_datasets/imagenet_1k_resized_to_256_pixels --bypass=B2 --author=Me".split(),
 )
 def test_these_are_not(setting):
@@ -45,6 +52,7 @@ def test_these_are_not(setting):
         'command = ["a.py", "--hf_token", "%", "--lr", "1"]',
         "export DB_PASS=%; run",
         '{"private_key": "%", "id": "7"}',
+        '{"api_key":"%"}',
         "wandb:\n  api_key: %\n  project: a",
         'API_KEY: str = "%"',
         "os.environ['HF_TOKEN'] = '%'",
@@ -56,6 +64,31 @@ def test_these_are_not(setting):
 def test_only_the_secret_goes(text):
     hidden = secrets.hide(text.replace("%", "s3cr3t-Value"))
     assert hidden == text.replace("%", "(hidden)") == secrets.hide(hidden)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "RuntimeError: error in backward pass: CUDA out of memory",
+        "Key 'lr' is not in struct full_key: model.lr_0",
+        "Token is required (`token=True`), but no token found",
+        "step 3  ms/token: 12.5ms  loss_per_token=2.3456789012345",
+        'batch_key = "Batch"',
+    ],
+)
+def test_ordinary_text_stays(text):
+    assert secrets.hide(text) == text
+
+
+def test_a_header_and_a_pair_of_words_are_hidden():
+    words = ["-H", "Authorization: Basic s3cr3tValue", "WANDB.API_KEY", "s3cr3t", "SOLVER.LR", "1"]
+    hidden = secrets.hide_words(words)
+    assert "s3cr3t" not in str(hidden) and hidden[-2:] == ("SOLVER.LR", "1")
+
+
+def test_a_models_token_names_no_key_file():
+    names = ["vit_cls_token.yaml", "next_token", ".env.template", "hf_token.txt", "token.json"]
+    assert list(filter(secrets.is_key_file, names)) == ["hf_token.txt", "token.json"]
 
 
 def test_only_a_long_value_is_searched_for():
@@ -74,3 +107,10 @@ def test_an_expression_in_source_stays():
 def test_a_flags_value_goes_whole_whatever_it_holds(value):
     words = ["--lr", "1", "--hf_token", value, f"--api-key={value}", f"+wandb.token={value}", "x"]
     assert secrets.hide_words(words) == tuple(word.replace(value, "(hidden)") for word in words)
+
+
+def test_a_line_of_shell_loses_only_its_variables_value():
+    line = "HF_TOKEN=s3cr3t-Value python a.py --lr 1"
+    assert secrets.hide_words([line]) == ("HF_TOKEN=(hidden) python a.py --lr 1",)
+    assert secrets.values_in({}, [line]) == {"s3cr3t-Value"}
+    assert secrets.hide_words(["DB_PASS=two words"]) == ("DB_PASS=(hidden)",)

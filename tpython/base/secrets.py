@@ -8,23 +8,39 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import lru_cache
+from itertools import pairwise
 
 HIDDEN = "(hidden)"
 _SHORTEST_SEARCHED = 8  # A shorter value turns up in other text by chance.
 
-# The words of a name. One of the first set always marks a secret, and one of the second may.
+# The words of a name. A sure one always marks a secret, and a likely one may.
 _SURE = ("secret", "password", "passwd", "passphrase", "credential", "jwt", "webhook")
-_LIKELY = ("key", "token", "pass", "pwd", "pat", "auth", "authorization", "dsn", "cookie")
+_OF_PEOPLE = ("pass", "pwd", "pw", "auth")  # They make these up, so they may look like anything.
+_LIKELY = (*_OF_PEOPLE, "key", "token", "pat", "authorization", "dsn", "cookie")
 # Before a likely word, these settle it: `api_key` is a secret, and `pad_token` is none.
-_OF_A_LOGIN = "api access auth private license hf hub wandb openai aws github db ssh pg".split()
-_OF_A_MODEL = "pad eos bos unk sep cls mask special stop start end image placeholder".split()
+_OF_A_LOGIN = (
+    "api access auth private secret license hf hub wandb openai aws github db ssh pg smtp"
+).split()
+_OF_A_MODEL = (
+    "pad eos bos unk sep cls class mask special stop start end next per image placeholder "
+    "metric monitor sort label"
+).split()
 # After a word of either set, these name something about the secret.
 _ABOUT = "file path dir sock len length size dim type".split()
-_INNOCENT_WORDS = "tokeni[sz]|key_?(point|frame|word|board|map)|(mon|don|tur|hoc|hot)key"
+_INNOCENT_WORDS = (
+    "tokeni[sz]|key_?(point|frame|word|board|map)|(mon|don|tur|hoc|hot)key"
+    "|(forward|backward|first|second|low|high|band)_?pass"
+)
 
-_NO_VALUE = r"(?i)|true|false|none|null|value|\.\.\.|\$[{(A-Z_].*|\{[\w.-]+\}|\(hidden\)"
-_COUNT_OR_MARKUP = r"-?[\d.]{1,10}(e-?\d+|[kKMBGT])?|<.*>|\[.*\]"
-_PLAIN_WORDS = r"[a-z]{1,12}([_./][a-z]{1,12}){0,3}\d?"
+_NO_VALUE = (
+    r"(?i:|true|false|yes|no|none|null|value)|\.\.\.|\{[\w.-]+\}|\(hidden\)"
+    r"|\$([{(].*|([A-Z_][A-Z\d_]*|[a-z_]+)([)}/].*)?)"  # A shell's variable.
+    r"|[~.]*/\S*\.[a-z]{2,4}"  # A file, which may hold one.
+)
+_COUNT = r"-?[\d.]{1,10}(e-?\d+|[kKMBGT])?"
+_PLAIN_WORDS = r"[a-z]{1,12}([_./-][a-z]{1,12}){0,3}\d?|-?[\d.]+"
+_COMMAND = r" (python|--?\w|\S+\.(py|sh)\b)"
+_WORD_OR_NUMBER = r".{1,5}|0x[\da-f]{1,8}|[A-Za-z]{0,14}\d{0,19}[A-Za-z]{0,3}"
 
 # The last group that matches is the secret. Compiling these would slow every launch, so each
 # comes after some text that it needs.
@@ -32,6 +48,8 @@ _SHAPES = (
     ("://", r"://[^/\s@:]*:([^/\s]+)@|https?://([^/\s@:]+)@"),
     ("hook", r"https://(?:hooks\.slack\.com/\w+|[\w.]+/(?:api/webhooks|webhookb2))/([\w/@-]+)"),
     ("Bearer ", r"Bearer ([\w.~+/=-]{8,})"),
+    ("Authorization", r"Authorization\W+(?:Basic|[Tt]oken) ([\w.~+/=-]{8,})"),
+    *((name, rf"[?&][\w-]*{name}([\w%+/=-]{{12,}})") for name in ("sig=", "Signature=")),
     ("PRIVATE KEY", r"-BEGIN [A-Z ]*PRIVATE KEY-+([\w\s\\+/=]+)"),
     *((prefix, rf"\b({prefix}[A-Za-z\d]{{30,}})") for prefix in ("hf_", "ghp_", "gho_", "ghs_")),
     *(
@@ -46,7 +64,8 @@ _FLAG_AND_VALUE = rf"""(?<![\w-])(?=--){_SUSPECT}(?: +|["'],\s*(?=["'][^-]))"""
 _NAME_AND_VALUE = rf"""(?<![\w.-]){_SUSPECT}["']?(?:: ?str)?\]?[ \t]*[:=][ \t]*\[?"""
 
 _KEY_FILE = (
-    r"\.env(\.(?!example|sample).*|rc)?|.*\.(env|pem|key|p12|pfx)|id_(rsa|dsa|ecdsa|ed25519)"
+    r"\.env(\.(?!example|sample|template).*|rc)?|.*\.(env|pem|key|p12|pfx)"
+    r"|id_(rsa|dsa|ecdsa|ed25519)"
     r"|(.*[._-])?(secrets?|credentials?|token|api_?keys?)(\.(json|ya?ml|toml|ini|cfg|txt))?"
     r"|(kaggle|.*service[_-]?account.*|client_secret.*|.*private_key)\.json|"
     r"\.(netrc|pypirc|pgpass|npmrc|s3cfg)"
@@ -54,7 +73,9 @@ _KEY_FILE = (
 
 
 def is_key_file(name: str) -> bool:
-    return bool(re.fullmatch(_KEY_FILE, name.lower()))
+    if not re.fullmatch(_KEY_FILE, name := name.lower()):
+        return False
+    return not re.search(rf"(^|[._-])({'|'.join(_OF_A_MODEL)})[._-]token", name)
 
 
 def _may_name_one(text: str) -> bool:
@@ -62,30 +83,42 @@ def _may_name_one(text: str) -> bool:
     return any(word in lower for word in (*_SURE, *_LIKELY))
 
 
+def _looks_generated(value: str) -> bool:
+    """Whether it is more than words and numbers, as `val/top1_acc` and `12.5ms` are."""
+    parts = re.findall(r"[A-Za-z\d]+", value)
+    is_written = all(re.fullmatch(_WORD_OR_NUMBER, part) for part in parts)
+    return not is_written or bool(re.fullmatch(r"[\da-fA-F-]{20,}", value))
+
+
 def _is_named_secret(name: str, value: str) -> bool:
     """Any word of a VARIABLE counts. Of a flag or a key only the last does, as `--key_dim` and
     `--token_type` are common, and a rerun cannot take them from the shell.
     """
-    words = name.lower().replace("-", "_").replace(".", "_").strip("_").split("_")
+    words = name.lower().replace("-", "_").replace(".", "_").strip("_0123456789").split("_")
     if not _may_name_one(name.replace("PATH", "")) or words[-1] in _ABOUT or name.endswith("PWD"):
         return name.endswith("_PWD")
-    spelled = re.sub(_INNOCENT_WORDS, "", "_".join(words))
-    is_variable, stem = name.isupper(), re.sub("_url$|(?<!s)s$", "", spelled)
     if re.fullmatch(_NO_VALUE, value):
         return False
-    if any(word in spelled if is_variable else stem.endswith(word) for word in _SURE):
+    spelled = re.sub(_INNOCENT_WORDS, "", "_".join(words))
+    stem = re.sub("_url$|(?<!s)s$", "", spelled)
+    joined, last = stem.replace("_", ""), spelled.rpartition("_")[2]
+    sure = (*_SURE, *(kind + word for kind in _OF_A_LOGIN for word in _LIKELY))
+    if name == "--token" or joined.endswith(sure):
         return True
-    joined = stem.replace("_", "")
-    if any(joined.endswith(kind + word) for kind in _OF_A_LOGIN for word in _LIKELY):
-        return True
-    if re.fullmatch(_COUNT_OR_MARKUP, value) or not set(words).isdisjoint(_OF_A_MODEL):
-        return False
-    if is_variable:
-        return "key" in spelled or "token" in spelled or not set(words).isdisjoint(_LIKELY)
-    if stem.endswith(("token", "_pat")):
-        return not spelled.endswith("s")
-    # `--sort_key val/loss` names a key of a dictionary.
-    return words[-1] in _LIKELY and not re.fullmatch(_PLAIN_WORDS, value)
+    if name.isupper() and "." not in name:
+        if any(word in spelled for word in _SURE):
+            return True
+        if any(first + second in sure for first, second in pairwise(words)):
+            return True  # As `AWS_ACCESS_KEY_ID`.
+        is_count = re.fullmatch(_COUNT, value) and not (last in _OF_PEOPLE and len(value) > 3)
+        if last in _LIKELY and set(words).isdisjoint(_OF_A_MODEL) and not is_count:
+            return True
+        is_likely = "key" in spelled or "token" in spelled or not set(words).isdisjoint(_LIKELY)
+        return is_likely and _looks_generated(value)
+    if last in _OF_PEOPLE and (name.startswith("-") or "." in name):
+        return not re.fullmatch(_PLAIN_WORDS, value)
+    # `--sort_key val/loss` names a key of a dictionary, and `ms/token: 12` is a measurement.
+    return (last in _LIKELY or last.endswith(("key", "token"))) and _looks_generated(value)
 
 
 def _spans(text: str, *, is_source: bool = False) -> Iterator[tuple[int, int]]:
@@ -94,8 +127,8 @@ def _spans(text: str, *, is_source: bool = False) -> Iterator[tuple[int, int]]:
         for found in re.finditer(shape, text) if needed in text else ():
             if not re.fullmatch(_NO_VALUE, found[found.lastindex or 0]):
                 yield found.span(found.lastindex or 0)
-    for sign, before in (("--", _FLAG_AND_VALUE), ("", _NAME_AND_VALUE)):
-        if (sign in text if sign else "=" in text or ": " in text) and _may_name_one(text):
+    for signs, before in ((("--",), _FLAG_AND_VALUE), (("=", ": ", '":', "':"), _NAME_AND_VALUE)):
+        if any(sign in text for sign in signs) and _may_name_one(text):
             for found in re.finditer(f"{before}(?={_VALUE})", text):
                 how = found.lastgroup or ""
                 if not (is_source and how == "bare") and _is_named_secret(found[1], found[how]):
@@ -133,9 +166,12 @@ def named(words: Sequence[str]) -> Iterator[tuple[str, str]]:
     """The name and value of each word of a command: `--a X`, `--a=X` and `a=X` all have a name."""
     for before, word in zip(["", *words], words, strict=False):
         name, equals, value = word.partition("=")
-        follows = before.startswith("-") and "=" not in before and not word.startswith("--")
+        is_name = before.startswith("-") or ("." in before and before.isupper())  # As for yacs.
+        follows = is_name and "=" not in before and not word.startswith("--")
         if follows and _is_named_secret(before, word):
             yield before, word
+        elif equals and name.isupper() and " " in value and re.search(_COMMAND, value):
+            yield "", word  # A line of shell, whose variable ends at the space.
         elif equals and name.lstrip("+-").replace(".", "_").replace("-", "_").isidentifier():
             yield name, value
         else:
