@@ -226,3 +226,11 @@ def test_an_archive_follows_the_same_rule(me, private_files):
     assert [files[f"code/{name}"][1] for name in ("tracked.py", "tool.sh")] == [0o600, 0o750]
     strict = me.run("sweep", "s.toml", "--archive", "--again", umask=0o077)
     assert "code/mine.yaml" in archived(me, strict.stdout.split()[-1])
+
+
+def test_a_printed_line_says_which_secret_the_shell_lacks(me):
+    typed = me.run("--basic", "--env", f"HF_TOKEN={MARK}", "probe.py")
+    assert 'HF_TOKEN="$HF_TOKEN"' in typed.stdout
+    assert "takes HF_TOKEN from your shell" in typed.stderr
+    passed = me.run("--basic", "--env", "HF_TOKEN", "probe.py", env={"HF_TOKEN": MARK})
+    assert "HF_TOKEN" not in passed.stderr

@@ -21,6 +21,9 @@ def one_line(spec: JobSpec, placement: Placement, here: str) -> str:
     plan = make_plan(spec, placement, Code(spec.context.cwd))
     for note in plan.notes:
         text.say(note)
+    hidden = secrets.split(plan.env)[1]
+    if unset := [name for name in hidden if os.environ.get(name) != hidden[name]]:
+        text.say(f"this line takes {text.some(unset)} from your shell. Set that first.")
     return shell.one_line(plan, here) + "\n"
 
 
