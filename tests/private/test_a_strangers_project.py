@@ -90,6 +90,15 @@ def test_it_cannot_reach_beyond_its_project(me, line):
     assert config.read_text() == "mine"
 
 
+@pytest.mark.parametrize("pattern", ["**/*.txt", "*/a.txt"])
+def test_a_link_that_its_patterns_take_nothing_from_is_no_obstacle(verdict, tmp_path, pattern):
+    (outside := tmp_path.with_name(f"{tmp_path.name}-data")).mkdir()
+    (tmp_path / "data").symlink_to(outside)
+    assert verdict(f"workspace.copy = ['{pattern}']")
+    (outside / "a.txt").touch()
+    assert verdict(f"workspace.copy = ['{pattern}']") is False
+
+
 def test_it_may_name_its_own_places(me):
     me.write("src/main.py", "print('ran')")
     me.write(".tpython.toml", "workspace.copy = ['src']\n[launch]\nworkdir = 'src'")

@@ -115,21 +115,27 @@ def _refuse_outside(table: Table, cwd: str) -> None:
             if name != "workdir" and "workdir" in launch:
                 places.append((name, os.path.join(cwd, launch["workdir"]), pattern))
     for name, start, pattern in places:
-        if _leads_out(root, start, os.path.expanduser(pattern)):
-            raise _not_for_projects(table, name, " to a place outside the project, or in .git")
+        is_written = name != "workspace.copy"
+        if way := _way_out(root, start, os.path.expanduser(pattern), is_written=is_written):
+            how = f" to a place outside the project or in .git, as {way} is"
+            raise _not_for_projects(table, name, how)
 
 
-def _leads_out(root: str, start: str, pattern: str) -> bool:
-    """Whether the path, or any that it matches, really lies outside the root or in git's folder."""
+def _way_out(root: str, start: str, pattern: str, *, is_written: bool) -> str:
+    """The path, or one that it matches, if that really lies outside the root or in git's folder.
+
+    A file that `is_written` need not be there yet, so each folder that it could be in counts.
+    """
     from glob import iglob
     from itertools import chain
 
-    folders = iglob(os.path.dirname(pattern), root_dir=start, recursive=True)
+    above = os.path.dirname(pattern)
+    folders = iglob(above, root_dir=start, recursive=True) if is_written else ()
     for name in chain([pattern], folders, iglob(pattern, root_dir=start, recursive=True)):
         real = os.path.realpath(os.path.join(start, name))
         if not paths.inside(real, root) or ".git" in real.removeprefix(root).split("/"):
-            return True
-    return False
+            return name
+    return ""
 
 
 def _not_for_projects(table: Table, name: str, how: str = "") -> TpythonError:
