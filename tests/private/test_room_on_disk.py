@@ -1,6 +1,7 @@
 """tpython leaves the last room on a disk to the job, and one project's room to that project."""
 
 import os
+import stat
 import subprocess
 
 import pytest
@@ -38,6 +39,12 @@ def test_a_log_keeps_its_head_and_tail_and_the_checkpoint_is_saved(me, small_hom
     assert "\nline 0 x" in head
     assert "\nline 59999 x" in tail
     assert "\nsaved\ntpython: job 1 succeeded" in tail
+
+
+def test_a_log_that_is_no_file_takes_no_room(me, small_home):
+    os.mknod(null := small_home / "null", stat.S_IFCHR | 0o600, os.stat(os.devnull).st_rdev)
+    me.write("main.py", "print('x' * 5_000_000)")
+    assert "nearly full" not in me.run("--log_file", null, "main.py").stderr
 
 
 def test_output_that_nobody_reads_yet_neither_fills_the_disk_nor_is_lost(me, small_home):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import stat
 import sys
 from collections.abc import Callable
 
@@ -39,6 +40,8 @@ def write(path: str, data: bytes = b"", how: int = os.O_TRUNC, mode: int = 0o600
 def allowance(fd: int) -> int:
     """How large one of tpython's growing files may be, on the disk of this descriptor."""
     try:
+        if not stat.S_ISREG(os.fstat(fd).st_mode):  # Such as /dev/null, which takes no room.
+            return sys.maxsize
         disk = os.fstatvfs(fd)
     except OSError:
         return sys.maxsize
