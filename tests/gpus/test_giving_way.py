@@ -97,6 +97,24 @@ def test_as_many_jobs_give_way_as_are_needed_and_the_newcomer_waits_for_them(me,
     assert [colleague.job(job)["attempts"] for job in jobs] == [1, 2, 2]
 
 
+def test_a_point_that_has_given_way_keeps_its_numbers_and_its_time(me):
+    me.write("saver.py", SAVER)
+    me.write("saved")
+    log = me.write("shared.log")
+    flags = ("--name", "s", "--preemptible", "--gpus", "0", "--log_file", log)
+    me.run("sweep", "saver.py", "--set", "x=1", *flags)
+    until(lambda: "attempt 1" in log.read_text())
+    me.run("reserve", "--gpus", "0", "--for", "1h")
+    until(lambda: me.job(1)["state"] == "queued")
+    me.run("kill", "s")
+    assert "job 1 was killed (stopped by request) after" in log.read_text()
+    log.write_text(log.read_text() + "a later run: attempt 7\n")
+    header, row = me.run("results", "s", "--metric", "attempt", "--csv").stdout.splitlines()
+    cells = dict(zip(header.split(","), row.split(","), strict=True))
+    assert float(cells["attempt"]) == 1
+    assert float(cells["seconds"]) == round(me.record(1)["ran_before"], 1)
+
+
 def test_a_preemptible_job_uses_kept_gpus_until_their_waiter_can_start(me, colleague):
     blocker = me.start("--gpus", "0", "--kill_after", "1h", "hold.py").wait_for("started")
     large = waits_for_all(me)

@@ -254,7 +254,7 @@ def _row(job: Job) -> JobRow:
         job.name,
         job.state,
         _gpus(job.gpus),
-        _time(job.started, job.ended),
+        units.show_time(job.seconds) if job.has_run else "",
         _when(job.started or job.submitted),
         _project(submissions.read_if_whole(job.submission)),
         text.printable(words),
@@ -282,12 +282,13 @@ def _sweep_row(sweep: Submission, example: Job) -> JobRow:
         notes.append(f"job {text.job_label(failed.id)}: {cause.of(failed)}")
     first = [*jobs, *actions.readable(sweep.ids[:_NEWEST])]
     started = min((job.started for job in first if job.started), default=0)
+    until = (not counts and submissions.last_change(sweep.token)) or time.time()
     return JobRow(
         f"{sweep.ids[0]}-{sweep.ids[-1]}",
         f"sweep {sweep.sweep}",
         state,
         _gpus(sorted({gpu for job in running for gpu in job.gpus})),
-        _time(started, 0 if counts else submissions.last_change(sweep.token)),
+        units.show_time(until - started) if started else "",
         _when(started or example.submitted),
         _project(sweep),
         text.printable(example.request.target),
@@ -297,10 +298,6 @@ def _sweep_row(sweep: Submission, example: Job) -> JobRow:
 
 def _gpus(gpus: Sequence[int]) -> str:
     return text.name_gpus(gpus).split()[1] if gpus else ""
-
-
-def _time(started: float, ended: float) -> str:
-    return units.show_time((ended or time.time()) - started) if started else ""
 
 
 def _when(moment: float) -> str:

@@ -56,7 +56,7 @@ class OwnedJob:
             fields["cause"] = secrets.hide(fields.get("cause", self.job.cause), known)
         self.update(state=state, reason=reason, **fields)
         if self.job.finished:
-            if self.job.started or self.job.host == paths.CLUSTER:
+            if self.job.has_run or self.job.host == paths.CLUSTER:
                 self.say_outcome(self.job.closing_line)
             self.clean_up()
         elif self.submission:
@@ -67,7 +67,7 @@ class OwnedJob:
         job, submission = self.job, self.submission
         if submission:
             letter = submissions.letter_of(job.state)
-            if job.started:
+            if job.has_run:
                 submissions.mark(submission, job.id, letter.lower())
                 leftovers.after_job(job, submission, self.say)
             if submissions.mark(submission, job.id, letter):

@@ -6,6 +6,7 @@ import errno
 import os
 import re
 import signal
+import time
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -44,6 +45,7 @@ class Job(NamedTuple):
     attempts: int = 0
     retried: int = 0  # How many of its --retries it has used.
     gives_way_by: float = 0  # Set from when it is asked to give way until it starts again.
+    ran_before: float = 0  # The seconds that it ran before it gave way, all times together.
     after: tuple[int, ...] = ()
     after_any: tuple[int, ...] = ()  # Those of `after` that need not succeed.
     point: str = ""
@@ -75,6 +77,16 @@ class Job(NamedTuple):
         return self.request.label
 
     @property
+    def has_run(self) -> bool:
+        """Also while it waits again, after giving way."""
+        return bool(self.started or self.ran_before)
+
+    @property
+    def seconds(self) -> float:
+        """How long it has run."""
+        return self.ran_before + ((self.ended or time.time()) - self.started if self.started else 0)
+
+    @property
     def finished(self) -> bool:
         return self.state not in UNFINISHED
 
@@ -93,7 +105,7 @@ class Job(NamedTuple):
             details.append(f"exit code {self.exit_code}")
         state = f"was {self.state}" if self.state in ("killed", "lost", "skipped") else self.state
         why = f" ({'; '.join(details)})" if details else ""
-        took = f" after {units.show_time(self.ended - self.started)}" if self.started else ""
+        took = f" after {units.show_time(self.seconds)}" if self.has_run else ""
         return f"job {text.job_label(self.id)} {state}{why}{took}"
 
     @property

@@ -40,7 +40,7 @@ def settle(job: Job, why: str = "its keeper died, or the machine restarted") -> 
                 if orphan.job.reason != ORPHANED:
                     orphan.update(reason=ORPHANED)
             elif orphan.job.gives_way_by:
-                orphan.move("queued", pid=0, gpus=(), started=0)
+                orphan.move("queued", pid=0, gpus=(), started=0, ran_before=orphan.job.seconds)
             else:
                 orphan.move("lost", why)
         elif orphan and orphan.job.foreground:
@@ -80,7 +80,7 @@ def settle_crashed() -> None:
             if not locks.path_is_held(records.marker(job_id)):
                 job = records.read(job_id)
                 if job.state == "running" and (job := settle(job)).finished:
-                    text.say(f"{job._replace(started=0).outcome}.")
+                    text.say(f"{job._replace(started=0, ran_before=0).outcome}.")
 
 
 def clear_killed_drafts() -> None:

@@ -6,7 +6,6 @@ import csv
 import io
 import math
 import re
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
@@ -86,7 +85,7 @@ def _rows(
             shown.point or shown.name,
             _values(shown),
             job.state,
-            round((job.ended or time.time()) - job.started, 1) if job.started else None,
+            round(job.seconds, 1) if job.has_run else None,
             {metric.key: (kept or {}).get(metric.key) for metric in wanted},
             run.code,
             shown.extra_args,
@@ -94,7 +93,7 @@ def _rows(
             succeeded=job.succeeded,
             origin=_origin(shown),
         )
-        if wanted and kept is None and (job.started or job.succeeded):
+        if wanted and kept is None and (job.has_run or job.succeeded):
             in_files = _in_files(job, metrics_from, path)
             shares_log = bool(job.request.log_file) and job.id in sharing_a_log()
             row = _with_metrics(row, job, wanted, in_files, shares_log, with_curves)
@@ -117,7 +116,7 @@ def _sharing_a_log(chosen: Iterable[TableRun]) -> set[int]:
     found: set[int] = set()
     last_to_end: dict[str, Job] = {}
     for job in sorted(
-        (run.job for run in chosen if run.job.started), key=lambda job: job.log_start
+        (run.job for run in chosen if run.job.has_run), key=lambda job: job.log_start
     ):
         other = last_to_end.setdefault(job.log, job)
         if other is not job and job.log_start < (other.log_end or math.inf):
@@ -168,12 +167,12 @@ def _with_metrics(
                 problems[FILES] = in_files.problem
             if shares_log:
                 raise UnclearError(f"other jobs wrote to {job.log} too. Put {{name}} in its name.")
-            if job.started:
+            if job.has_run:
                 blocks = log_reading.last_attempt(job, with_earlier_starts=bool(metric.best))
                 row.metrics[metric.key] = metrics.in_log(blocks, metric)
             if row.metrics[metric.key] is None and in_files.series and not metric.pattern:
                 raise UnclearError(f"its files have only {text.some(in_files.series, 12)}.")
-            if job.started and with_curves:
+            if job.has_run and with_curves:
                 blocks = log_reading.last_attempt(job, with_earlier_starts=True)
                 curves[metric.name] = metrics.curve_in_log(blocks, metric)
         except UnclearError as error:

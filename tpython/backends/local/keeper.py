@@ -142,9 +142,8 @@ class Keeper:
         # A job that has given way goes on with its own part of the log.
         log_start = job.log_start if job.gives_way_by else os.fstat(log_fd).st_size
         self._keep_claim()
-        self._mark_running(
-            ready.job._replace(log_start=log_start), attempts=job.attempts + 1, gives_way_by=0
-        )
+        starting = ready.job._replace(log_start=log_start)
+        self._mark_running(starting, attempts=job.attempts + 1, gives_way_by=0, log_end=0)
         self.streams = Streams(
             log_fd, job.folder, attended=bool(link), pty=link.pty if link else None
         )
@@ -232,7 +231,7 @@ class Keeper:
         if over and workspace and (workspace.kept_code or workspace.keep):
             self._say(f"the job's code is kept in {workspace.code}.", routine=True)
         fields = {**ending.fields, "ended": time.time() * over}
-        if over and self.streams and not paths.inside(self.job.log, self.job.folder):
+        if self.streams and not paths.inside(self.job.log, self.job.folder):
             fields["log_end"] = os.fstat(self.streams.log.fd).st_size
         recorded = self._record(ending, fields, complain=True)
         if recorded:

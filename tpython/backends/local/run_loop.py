@@ -127,6 +127,7 @@ def run(
     if gave_way or crowded:
         fields |= {"pid": 0, "gpus": (), "started": 0}
     if gave_way:
+        fields["ran_before"] = owned.job.seconds
         late = ", and was killed when the grace time ran out" if supervisor.forced else ""
         say(f"the job has given way{late}. It waits again.")
         return Ending("queued", "", fields, staying)
