@@ -234,3 +234,10 @@ def test_a_printed_line_says_which_secret_the_shell_lacks(me):
     assert "takes HF_TOKEN from your shell" in typed.stderr
     passed = me.run("--basic", "--env", "HF_TOKEN", "probe.py", env={"HF_TOKEN": MARK})
     assert "HF_TOKEN" not in passed.stderr
+
+
+def test_the_archive_of_a_bare_script_leaves_its_expressions_alone(me):
+    source = 'import os\npassword = os.environ.get("DB_PASS")\n'
+    me.write("main.py", source)
+    path = me.run("sweep", "main.py", "--set", "x=1", "--archive").stdout.split()[-1]
+    assert archived(me, path)["code/main.py"][0] == source.encode()

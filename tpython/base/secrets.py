@@ -40,7 +40,9 @@ _NO_VALUE = (
 _COUNT = r"-?[\d.]{1,10}(e-?\d+|[kKMBGT])?"
 _PLAIN_WORDS = r"[a-z]{1,12}([_./-][a-z]{1,12}){0,3}\d?|-?[\d.]+"
 _COMMAND = r" (python|--?\w|\S+\.(py|sh)\b)"
-_WORD_OR_NUMBER = r".{1,5}|0x[\da-f]{1,8}|[A-Za-z]{0,14}\d{0,19}[A-Za-z]{0,3}"
+_WORD_OR_NUMBER = (
+    r".{1,5}|0x[\da-f]{1,8}|[A-Za-z]{0,14}\d{0,19}[A-Za-z]{0,3}\d?|[a-z]{,14}([A-Z][a-z]{2,14})+"
+)
 
 # The last group that matches is the secret. Compiling these would slow every launch, so each
 # comes after some text that it needs.
@@ -131,7 +133,10 @@ def _spans(text: str, *, is_source: bool = False) -> Iterator[tuple[int, int]]:
         if any(sign in text for sign in signs) and _may_name_one(text):
             for found in re.finditer(f"{before}(?={_VALUE})", text):
                 how = found.lastgroup or ""
-                if not (is_source and how == "bare") and _is_named_secret(found[1], found[how]):
+                name, value = found[1], found[how]
+                if is_source and not _looks_generated(value):
+                    name = name.lower()  # `SHAPE_KEY = "shape"` is a constant, and no variable.
+                if not (is_source and how == "bare") and _is_named_secret(name, value):
                     yield found.span(how)
 
 

@@ -31,7 +31,9 @@ def pack(record: SweepRecord, kind: str, typed: Sequence[str]) -> str:
     table = list(runs.of_ids(record.current, record))
     stem = f"{record.name.replace('/', '_')}-{time.strftime('%Y%m%d-%H%M%S')}"
     path, run = f"{stem}.tar.gz", record.runs[kind]
-    known = secrets.values_in(os.environ, [*typed, os.fsdecode(files.read_if_there(run["file"]))])
+    # A sweep without a file of its own names its script, whose expressions are no secrets.
+    written = b"" if run["file"].endswith(".py") else files.read_if_there(run["file"])
+    known = secrets.values_in(os.environ, [*typed, os.fsdecode(written)])
     files.write(path, how=os.O_EXCL, mode=0o666)
     with tarfile.open(path, "w:gz", pax_headers={VERSION_HEADER: str(store.VERSION)}) as bundle:
 
