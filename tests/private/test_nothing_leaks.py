@@ -7,6 +7,7 @@ import signal
 import stat
 import tarfile
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -234,6 +235,14 @@ def test_a_printed_line_says_which_secret_the_shell_lacks(me):
     assert "takes HF_TOKEN from your shell" in typed.stderr
     passed = me.run("--basic", "--env", "HF_TOKEN", "probe.py", env={"HF_TOKEN": MARK})
     assert "HF_TOKEN" not in passed.stderr
+
+
+def test_an_archive_waits_for_a_name_that_is_not_taken(me):
+    me.write("main.py")
+    stamps = (time.strftime("%Y%m%d-%H%M%S", time.localtime(time.time() + at)) for at in range(3))
+    taken = [me.write(f"main-{stamp}.tar.gz", "earlier") for stamp in stamps]
+    me.run("sweep", "main.py", "--set", "x=1", "--archive")
+    assert {path.read_text() for path in taken} == {"earlier"}
 
 
 def test_the_archive_of_a_bare_script_leaves_its_expressions_alone(me):

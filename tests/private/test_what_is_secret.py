@@ -37,7 +37,8 @@ def test_these_are_secret(setting):
     "--metric_key=top1_acc --monitor_key=val/acc@1 --key=mAP --obs_key=X_pca --pool_token=mean "
     "--instance_token=sks --file_pat=*.jpg --forward_pass=fp16 --low_pass=20Hz --use_auth_token=no "
     "METRIC_KEY=val_loss MAX_NEW_TOKENS=auto TOKEN_MIXER=pooling TRAIN_TOKENS=10000000000000 "
-    "--run_key=resnet50v2 MAX_TOKEN=4096 NCCL_IB_PKEY=0x8001 GOOGLE_APPLICATION_CREDENTIALS=/a/b.json "
+    "--run_key=resnet50v2 "
+    "MAX_TOKEN=4096 NCCL_IB_PKEY=0x8001 GOOGLE_APPLICATION_CREDENTIALS=/a/b.json "
     "--data=hf_datasets/imagenet_1k_resized_to_256_pixels --bypass=B2 --author=Me".split(),
 )
 def test_these_are_not(setting):

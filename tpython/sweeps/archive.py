@@ -29,7 +29,7 @@ _BLOCK = 1 << 20
 def pack(record: SweepRecord, kind: str, typed: Sequence[str]) -> str:
     """Returns the new file's path. `typed` are the words of the command that ran the sweep."""
     table = list(runs.of_ids(record.current, record))
-    stem = f"{record.name.replace('/', '_')}-{time.strftime('%Y%m%d-%H%M%S')}"
+    stem = _unused_stem(record.name)
     path, run = f"{stem}.tar.gz", record.runs[kind]
     # A sweep without a file of its own names its script, whose expressions are no secrets.
     written = b"" if run["file"].endswith(".py") else files.read_if_there(run["file"])
@@ -65,6 +65,15 @@ def pack(record: SweepRecord, kind: str, typed: Sequence[str]) -> str:
                         hidden.write(os.fsencode(secrets.hide(os.fsdecode(block), known)))
                     add(f"logs/{job.without_secrets().point}.txt", hidden)
     return path
+
+
+def _unused_stem(name: str) -> str:
+    """The sweep's name with the time. A second archive in one second waits for the next."""
+    while True:
+        stem = f"{name.replace('/', '_')}-{time.strftime('%Y%m%d-%H%M%S')}"
+        if not os.path.lexists(f"{stem}.tar.gz"):
+            return stem
+        time.sleep(0.2)
 
 
 def _folders_of_code(record: SweepRecord, table: Sequence[TableRun]) -> dict[str, Workspace]:
