@@ -9,7 +9,7 @@ import shutil
 import pytest
 from markdown_it import MarkdownIt
 
-from tpython.cli import paper
+from tpython.cli import paper_tables
 from tpython.sweeps.groups import Spread
 
 TRAIN = """
@@ -153,7 +153,7 @@ def test_the_latex_table_compiles(me):
     every = [chr(code) for code in (*range(1, 0x250), *range(0x391, 0x3CA))]
     rows = [["a", "b"], *([text, "1.0 ± 0.1"] for text in [*TEXTS, "[1]", "*", "".join(every)])]
     start = r"\documentclass{article}\usepackage{booktabs}\begin{document}"
-    me.write("t.tex", f"{start}\n{paper.latex(rows, [False, True])}\n\\end{{document}}")
+    me.write("t.tex", f"{start}\n{paper_tables.latex(rows, [False, True])}\n\\end{{document}}")
     me.spawn("pdflatex", "-halt-on-error", "-no-shell-escape", "t.tex").finish()
     assert (me.project / "t.pdf").stat().st_size
 

@@ -10,7 +10,7 @@ from tpython.command.split import split_verb
 from tpython.control import output
 from tpython.process import terminal
 from tpython.servers.ask import Servers
-from tpython.servers.locate import LocatedJobs
+from tpython.servers.kill_and_hold import LocatedJobs
 
 FLAGS = common.table_of()
 

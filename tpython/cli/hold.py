@@ -6,7 +6,7 @@ from tpython.base import text
 from tpython.cli import common
 from tpython.command.split import split_verb
 from tpython.servers.ask import Servers
-from tpython.servers.locate import LocatedJobs
+from tpython.servers.kill_and_hold import LocatedJobs
 
 FLAGS = common.table_of()
 

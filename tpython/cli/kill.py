@@ -7,7 +7,7 @@ from tpython.cli import common
 from tpython.command.split import split_verb
 from tpython.config import flags
 from tpython.servers.ask import Servers
-from tpython.servers.locate import LocatedJobs
+from tpython.servers.kill_and_hold import LocatedJobs
 
 FLAGS = common.table_of(
     flags.FLAGS["grace"], flags.switch("force", "give up on the jobs of a server that is silent")

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from tpython.base import text, units
 from tpython.base.errors import usage
-from tpython.cli import common, paper
+from tpython.cli import common, paper_tables
 from tpython.command import shell
 from tpython.command.split import split_verb
 from tpython.config import flags
@@ -195,13 +195,13 @@ def print_table(
     if for_terminal:
         tables.print_rows(heads, rows)
     elif table:
-        write = paper.latex if form == "latex" else paper.markdown
+        write = paper_tables.latex if form == "latex" else paper_tables.markdown
         print(write([[head.name for head in heads], *rows], [head.right for head in heads]))
 
 
 def _plot(table: Sequence[PointResult]) -> None:
     keys = [k for k in results.keys_of(table) if len({row.values.get(k) for row in table}) > 1]
-    more, most = _differences(table).values(), len(paper.MARKERS)
+    more, most = _differences(table).values(), len(paper_tables.MARKERS)
     labels = [
         " ".join(
             [*(f"{k}={row.values[k]}" for k in keys if k in row.values), *(c[at] for c in more)]
@@ -214,6 +214,6 @@ def _plot(table: Sequence[PointResult]) -> None:
             (label or row.name, row.curves[name]) for label, row in pairs if row.curves.get(name)
         ]
         if curves:
-            print(paper.plot(name, curves[:most]), flush=True)
+            print(paper_tables.plot(name, curves[:most]), flush=True)
         if len(curves) > most:
             text.say(f"these are the first {most} of {len(curves):,}. --sort or ids choose others.")

@@ -17,7 +17,7 @@ STEPS = {
     "starting": ("backends.slurm.node", "starting"),
     "ended": ("backends.slurm.node", "ended"),
     "share": ("backends.slurm.node", "print_share"),
-    "reap": ("jobs.recovery", "end_job_of_dead_keeper"),
+    "reap": ("jobs.crashes", "end_job_of_dead_keeper"),
     "reserved": ("jobs.reservations", "hold"),
     "metrics": ("sweeps.metric_files", "store_for"),
     "notify": ("jobs.notify", "deliver"),

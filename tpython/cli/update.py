@@ -10,7 +10,7 @@ from tpython.config import flags
 from tpython.config.flags import Flag
 from tpython.control import update
 from tpython.servers.ask import Servers
-from tpython.servers.locate import LocatedJobs
+from tpython.servers.kill_and_hold import LocatedJobs
 
 FLAGS = common.table_of(
     *(flags.FLAGS.get(name, common.MAX_PARALLEL) for name in update.FLAG_NAMES),

@@ -13,7 +13,7 @@ from tpython.backends import lookup, protocol
 from tpython.backends.protocol import Whereabouts
 from tpython.base import paths, store
 from tpython.base.errors import CANNOT_START, TpythonError
-from tpython.jobs import lifecycle, records, recovery, submissions
+from tpython.jobs import crashes, lifecycle, records, submissions
 from tpython.jobs.records import Job
 from tpython.jobs.submissions import Submission
 from tpython.process import tree
@@ -143,7 +143,7 @@ def set_held(job_ids: Sequence[int], held: bool) -> int:
 
 def _changes_with(job: Job, held: bool) -> bool:
     if job.state == "queued" and not held and job.host not in protocol.reachable_hosts():
-        return recovery.is_abandoned(job)  # Releasing it takes it over.
+        return crashes.is_abandoned(job)  # Releasing it takes it over.
     return job.state == ("queued" if held else "held")
 
 

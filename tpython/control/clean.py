@@ -10,7 +10,7 @@ from contextlib import suppress
 from tpython.backends import protocol
 from tpython.base import paths, runtime, store, text
 from tpython.control import actions
-from tpython.jobs import leftovers, records, recovery, submissions
+from tpython.jobs import crashes, leftovers, records, submissions
 from tpython.jobs.records import Job
 from tpython.process import tree
 from tpython.workspace import closing
@@ -21,7 +21,7 @@ OWNER_FILE = "owner"
 
 def recover(workspace_folders: Collection[str]) -> tuple[int, list[str]]:
     """Close the workspaces of ended jobs. Returns how many files came back, and what is kept."""
-    recovery.clear_killed_drafts()
+    crashes.clear_killed_drafts()
     jobs = list(actions.readable(records.all_active()))
     busy = {job.submission for job in jobs if records.is_active(job)}
     # A job whose record cannot be read may still be running.

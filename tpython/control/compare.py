@@ -12,7 +12,7 @@ from tpython.base.errors import TpythonError
 from tpython.command import shell
 from tpython.config import flags
 from tpython.control.ids import JobSelection
-from tpython.jobs import leaving, saved_code, submissions, surroundings
+from tpython.jobs import private_files, saved_code, submissions, surroundings
 from tpython.jobs.records import Job
 from tpython.jobs.submissions import Submission
 from tpython.jobs.surroundings import Surroundings
@@ -109,7 +109,7 @@ def _arguments(job: Job, submission: Submission) -> dict[str, str]:
 
 
 def _change(name: str, then: bytes | None, now: bytes | None) -> list[bytes]:
-    sides = [content and leaving.without_secrets(name, content) for content in (then, now)]
+    sides = [content and private_files.without_secrets(name, content) for content in (then, now)]
     if sides[0] == sides[1] or secrets.is_key_file(os.path.basename(name)):
         return [f"{text.printable(name)} differs in a secret\n".encode()]
     return _patch(name, *sides)

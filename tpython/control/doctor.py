@@ -16,8 +16,8 @@ from tpython.base.errors import TpythonError
 from tpython.config import settings
 from tpython.control import probe
 from tpython.control.probe import Finding
+from tpython.gpus.claiming import GpuReserver
 from tpython.gpus.machine import BrokenDriverError, allowed_cpus, load_machine
-from tpython.gpus.reserve import GpuReserver
 from tpython.gpus.shared_folder import SharedFolder
 from tpython.gpus.usage import user_name
 from tpython.model import Settings

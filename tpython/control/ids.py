@@ -80,7 +80,7 @@ def is_id(word: str) -> bool:
 def _last() -> int:
     """This machine's newest job, or if it has none, that of a container that this one replaces."""
     from tpython.backends import protocol
-    from tpython.jobs import recovery
+    from tpython.jobs import crashes
 
     newest_elsewhere = None
     for job_id in range(records.last_id(), 0, -1):
@@ -95,7 +95,7 @@ def _last() -> int:
         if job.host in protocol.reachable_hosts():
             return job_id
         newest_elsewhere = newest_elsewhere or job
-    if newest_elsewhere and recovery.is_abandoned(newest_elsewhere):
+    if newest_elsewhere and crashes.is_abandoned(newest_elsewhere):
         return newest_elsewhere.id
     raise usage("there is no job yet.", "Start one: see `tpython --help`.")
 

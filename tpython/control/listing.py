@@ -15,7 +15,7 @@ from tpython.base.typed_json import UnixTime
 from tpython.command import shell
 from tpython.control import actions
 from tpython.control.ids import JobSelection
-from tpython.jobs import cause, changes, records, recovery, reservations, submissions, usage
+from tpython.jobs import cause, changes, crashes, records, reservations, submissions, usage
 from tpython.jobs.health import Symptom
 from tpython.jobs.records import UNFINISHED, Job, Usage
 from tpython.jobs.submissions import Submission
@@ -120,7 +120,7 @@ def _ids(selection: JobSelection, wanted: JobFilter) -> list[int]:
         ids = selection.ids("jobs")
     else:
         changes.revive()
-        recovery.clear_killed_drafts()
+        crashes.clear_killed_drafts()
         newest = records.recently_finished(50 * _NEWEST if wanted.only_failed else _NEWEST)
         ids = records.all_ids() if wanted.every else sorted({*records.all_active(), *newest})
     if wanted.only_own and set(records.hosts()).difference(protocol.reachable_hosts()):

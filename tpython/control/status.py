@@ -14,10 +14,10 @@ from tpython.base.errors import TpythonError
 from tpython.base.typed_json import UnixTime
 from tpython.config import settings
 from tpython.gpus import admission, idleness
+from tpython.gpus.claiming import GpuReserver, Overview
 from tpython.gpus.claims import Claim
 from tpython.gpus.idleness import Tenant
 from tpython.gpus.machine import allowed_cpus, load_machine
-from tpython.gpus.reserve import GpuReserver, Overview
 from tpython.gpus.usage import GpuUsage, Holder, describe, user_name
 
 

@@ -11,7 +11,7 @@ from tpython.base import environment, files, text
 from tpython.config.flags import FlagValues
 from tpython.control import actions, update
 from tpython.control.ids import JobSelection
-from tpython.jobs import changes, records, recovery, reservations
+from tpython.jobs import changes, crashes, records, reservations
 from tpython.jobs.lifecycle import OwnedJob
 
 
@@ -36,7 +36,7 @@ def locate(verb: str, selection: JobSelection) -> Located:
     elsewhere: dict[str, list[int]] = {}
     for host in set(records.hosts()).difference(protocol.reachable_hosts()):
         for job in actions.readable(sorted(set(records.active_ids(host)).intersection(job_ids))):
-            if not (job.finished or recovery.is_abandoned(job)):
+            if not (job.finished or crashes.is_abandoned(job)):
                 elsewhere.setdefault(host, []).append(job.id)
     others = {job_id for ids in elsewhere.values() for job_id in ids}
     here = [job_id for job_id in job_ids if job_id not in others]

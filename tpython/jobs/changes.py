@@ -26,7 +26,7 @@ def lock_path(host: str = "") -> str:
 
 
 def boot_path(host: str = "") -> str:
-    """Says on which kernel the host's jobs were queued. See recovery.py."""
+    """Says on which kernel the host's jobs were queued. See crashes.py."""
     return f"{paths.host(host)}/boot"
 
 

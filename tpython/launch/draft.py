@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from tpython.base import files, locks, paths, text
 from tpython.base.errors import from_os
-from tpython.jobs import records, recovery, saved_code, submissions
+from tpython.jobs import crashes, records, saved_code, submissions
 from tpython.jobs.records import Job
 from tpython.jobs.submissions import Submission
 from tpython.launch import code
@@ -199,7 +199,7 @@ def draft(
     on_commit: OnCommit | None,
 ) -> Iterator[Draft]:
     """Take back all that was made, unless the body ends without an error."""
-    recovery.settle_crashed()
+    crashes.settle_crashed()
     made, lock = Draft(submission, first, on_commit), None
     mark = submissions.draft_mark(submission.token)
     try:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from topology import cpulist, driver, shares, sysfs
 from topology.machine import Machine
 from topology.sysfs import Core
+from tpython.gpus.claiming import Grant
 from tpython.gpus.machine import divide_grant
-from tpython.gpus.reserve import Grant
 from tpython.launch import gpu_needs
 from tpython.model import CpuShare, JobSpec, Placement
 

@@ -16,7 +16,7 @@ from tpython.launch import resolve
 from tpython.model import JobSpec, Request, Workspace
 from tpython.servers import messages
 from tpython.servers.messages import Setup
-from tpython.servers.ssh import login
+from tpython.servers.ssh import login_environment
 from tpython.servers.ssh.relay import Caller
 
 
@@ -43,8 +43,8 @@ def arrive(setup: Setup, caller: Caller | None) -> tuple[Options, Workspace | No
     typed: Options = setup.typed | {"host": "", "origin": setup.origin}
     if setup.origin and not setup.activates:
         try:
-            python = login.find_python(setup.pythons, setup.server)
-            login.activate(python)
+            python = login_environment.find_python(setup.pythons, setup.server)
+            login_environment.activate(python)
             typed["python"] = python
         except TpythonError:
             if setup.needs_python:
@@ -91,13 +91,13 @@ def with_consent(caller: Caller, request: Request) -> Callable[[Submission], Non
 
 
 def find_python(candidates: list[str], server: str) -> TextAnswer:
-    return TextAnswer(login.find_python(candidates, server))
+    return TextAnswer(login_environment.find_python(candidates, server))
 
 
 def room(setup: Setup) -> Room:
     """Whether the job could start now, and how busy this server is. Raises if it never can."""
     from tpython.backends.local import waiting
-    from tpython.gpus.reserve import GpuReserver
+    from tpython.gpus.claiming import GpuReserver
     from tpython.launch import gpu_needs
 
     spec = _spec_of(setup)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tpython.base import files as disk
 from tpython.base import paths, text
 from tpython.base.errors import TpythonError, usage
-from tpython.jobs import leaving
+from tpython.jobs import private_files
 from tpython.launch import check_program
 from tpython.model import Context, Request
 from tpython.servers import messages
@@ -51,7 +51,7 @@ def of_job(job_id: int) -> ProjectCode:
         fix = "Add --fresh_code to run today's code."
         raise TpythonError(f"the code of {job} is no longer kept whole.", fix)
     sources = taken.copies()
-    staying = leaving.held_back_of_saved(saved.root, sources, submission.context)
+    staying = private_files.held_back_of_saved(saved.root, sources, submission.context)
     code = ProjectCode(saved.root, saved.commit, saved.dirty, False, tuple(staying))
     return _with_files(code, sources)
 
@@ -82,7 +82,7 @@ def of_project(requests: Iterable[Request], context: Context) -> ProjectCode:
     choice = choose.choose(root, rules)
     names = [*choice.files, *choice.keys, *_in_linked_folders(root, choice, rules)]
     sources = {name: f"{root}/{name}" for name in names} | named
-    held = leaving.held_back(root, sources, tracked, context)
+    held = private_files.held_back(root, sources, tracked, context)
     staying = [name for name in held if name not in rules.needed]
     untracked = [name for name in choice.files if name.endswith(".py") and name not in tracked]
     new_code = bool(set(untracked) - git.ignored(root, untracked))

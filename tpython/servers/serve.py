@@ -12,7 +12,7 @@ from tpython.base import paths, text
 from tpython.base.errors import TpythonError, from_os
 from tpython.process import signals
 from tpython.servers import ask
-from tpython.servers.ssh import login, relay, wire
+from tpython.servers.ssh import login_environment, relay, wire
 from tpython.servers.ssh.relay import Caller
 
 # All that can be asked. A function's parameters are the request, and what it returns is the answer:
@@ -64,7 +64,7 @@ def run() -> int:
 def _answer_all(caller: Caller) -> int:
     """Until the caller leaves, or a request ends with an exit code."""
     if caller.login.server != "local":
-        login.take_on_environment()
+        login_environment.take_on_environment()
         text.speak_as(caller.login.server)
         # The login may have named another TPYTHON_HOME.
         if not os.path.exists(paths.migrated_mark()) and os.access(paths.home(), os.W_OK):

@@ -12,7 +12,7 @@ from tpython.jobs import records, sweep_records
 from tpython.jobs.sweep_records import SweepRecord
 from tpython.servers import ask
 from tpython.servers.ask import Servers, SweepRun
-from tpython.servers.locate import LocatedJobs
+from tpython.servers.kill_and_hold import LocatedJobs
 from tpython.sweeps import points, submit
 from tpython.sweeps import resume as stored
 from tpython.sweeps.submit import Order

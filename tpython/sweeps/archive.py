@@ -15,7 +15,7 @@ from typing import IO
 from tpython.base import files, secrets, store, text
 from tpython.command import shell
 from tpython.config import settings
-from tpython.jobs import leaving, saved_code, sweep_records
+from tpython.jobs import private_files, saved_code, sweep_records
 from tpython.jobs.sweep_records import SweepRecord
 from tpython.model import Context, Workspace
 from tpython.sweeps import metrics, results, runs
@@ -50,7 +50,7 @@ def pack(record: SweepRecord, kind: str, typed: Sequence[str]) -> str:
         add("results.csv", BytesIO(_results(record, table)))
         for folder, workspace in _folders_of_code(record, table).items():
             for name, copy in _code(workspace).items():
-                shown = leaving.without_secrets(name, whole := files.read(copy), known)
+                shown = private_files.without_secrets(name, whole := files.read(copy), known)
                 if shown != whole:
                     text.say(f"the archive has {name} with its secrets hidden.")
                 add(
@@ -103,7 +103,7 @@ def _code(workspace: Workspace) -> dict[str, str]:
     os.umask(umask := os.umask(0o077))
     context = Context(root, {}, settings.load(root).settings, umask)
     left_out = provenance.ignored(root, copies).union(
-        leaving.held_back_of_saved(root, copies, context)
+        private_files.held_back_of_saved(root, copies, context)
     )
     if copies and left_out == copies.keys():
         text.say("the archive holds no code: git ignores all of it, or cannot say what it ignores.")

@@ -15,8 +15,8 @@ from tpython.base import secrets
 from tpython.base.errors import did_you_mean, usage
 from tpython.config.files import Table
 from tpython.config.flags import Options
-from tpython.sweeps import drawing
-from tpython.sweeps.drawing import Distribution
+from tpython.sweeps import random_points
+from tpython.sweeps.random_points import Distribution
 
 MOST_POINTS = 100_000
 
@@ -111,7 +111,7 @@ def _distributions(table: Table) -> dict[str, Distribution]:
                 f"{table.path}: {table.prefix}{name} is no way to draw a value.",
                 "Write it as lr = { log_uniform = [1e-5, 1e-2] }, or with uniform.",
             )
-        found[axis] = drawing.distribution(owner, key)
+        found[axis] = random_points.distribution(owner, key)
     return found
 
 
@@ -169,7 +169,7 @@ def expand(table: Table, overrides: Overrides) -> tuple[set[str], Callable[[], I
 
     def chosen() -> Iterator[Values]:
         if samples and has_axes:
-            for drawn in drawing.draw(axes, random, samples, seed, lambda v: not excluded(v)):
+            for drawn in random_points.draw(axes, random, samples, seed, lambda v: not excluded(v)):
                 yield {key: Float(v) if key in random else v for key, v in drawn.items()}
         elif has_axes or not includes:
             yield from _product(axes)

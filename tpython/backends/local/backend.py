@@ -13,7 +13,7 @@ from tpython.base import files, paths, store, text
 from tpython.base.errors import TpythonError
 from tpython.config import flags
 from tpython.config.flags import Options
-from tpython.jobs import changes, lifecycle, records, recovery, submissions
+from tpython.jobs import changes, crashes, lifecycle, records, submissions
 from tpython.jobs.lifecycle import OwnedJob
 from tpython.jobs.records import Job
 from tpython.process import tree
@@ -32,14 +32,14 @@ class LocalBackend:
         self.reasons = cache(changes.reasons)
 
     def refresh(self, jobs: Sequence[Job]) -> list[Job]:
-        jobs = list(map(recovery.settle, jobs))
+        jobs = list(map(crashes.settle, jobs))
         if self.is_here and any(job.state == "queued" and not job.foreground for job in jobs):
             changes.expect()
         return jobs
 
     def locate(self, job: Job) -> Whereabouts:
         reason, place = job.reason, "" if self.is_here else f"on {self.host}"
-        if not self.is_here and job.state == "queued" and recovery.is_abandoned(job):
+        if not self.is_here and job.state == "queued" and crashes.is_abandoned(job):
             reason, place = f"{self.host} is gone; `tpython release {job.id}` runs it here", ""
         elif job.state == "held":
             reason = reason or "until released"
@@ -49,7 +49,7 @@ class LocalBackend:
 
     def _refuse_elsewhere(self, jobs: Sequence[Job], doing: str) -> None:
         for job in () if self.is_here else jobs:
-            if not recovery.is_abandoned(job):
+            if not crashes.is_abandoned(job):
                 cause = f"job {job.id} is on the host {self.host}."
                 raise TpythonError(cause, f"Log in there to {doing} it.")
 
@@ -66,7 +66,7 @@ class LocalBackend:
         changed = []
         if not self.is_here and not held:
             for job in {job.submission: job for job in jobs}.values():
-                recovery.take_over(job)
+                crashes.take_over(job)
             changed = [job.id for job in jobs if job.state == after]
         for job in jobs:
             with lifecycle.own(job.id, self.host if held else "") as owned:

@@ -22,10 +22,10 @@ from tpython.base import locks, paths, runtime, store, text
 from tpython.base.errors import TpythonError
 from tpython.base.wakeup import Wakeup
 from tpython.gpus.admission import GpuNeed, Verdict
+from tpython.gpus.claiming import GpuReserver, Grant, Overview
 from tpython.gpus.claims import Claim, Waiter
 from tpython.gpus.machine import look_again
-from tpython.gpus.reserve import GpuReserver, Grant, Overview
-from tpython.jobs import changes, lifecycle, notify, records, recovery, submissions
+from tpython.jobs import changes, crashes, lifecycle, notify, records, submissions
 from tpython.jobs.records import Job
 from tpython.model import Settings
 from tpython.process import tree
@@ -128,7 +128,7 @@ class Dispatcher:
             if not os.path.exists(records.marker(job_id)):
                 continue
             try:
-                job = recovery.settle(records.read(job_id))
+                job = crashes.settle(records.read(job_id))
                 if job.foreground or job.state == "held" or not records.is_active(job):
                     continue
                 if job.state == "queued":

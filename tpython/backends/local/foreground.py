@@ -17,9 +17,9 @@ from tpython.backends.local.submit import QueueSubmitter
 from tpython.backends.protocol import Receipt
 from tpython.base import paths, text
 from tpython.base.errors import CANNOT_START, TpythonError
+from tpython.gpus.claiming import Grant
 from tpython.gpus.claims import Claim
-from tpython.gpus.reserve import Grant
-from tpython.jobs import changes, records, recovery
+from tpython.jobs import changes, crashes, records
 from tpython.jobs.lifecycle import OwnedJob
 from tpython.jobs.records import Job
 from tpython.launch import gpu_needs
@@ -111,7 +111,7 @@ def _detach(start: Start) -> Job:
     """Start the job with nobody to watch it."""
     job = start.job._replace(gpus=start.grant.gpus)
     keeper.begin(start, lambda guard: Keeper(start, guard).run())
-    while records.is_active(job) and recovery.settle(records.read(job.id)).state == "queued":
+    while records.is_active(job) and crashes.settle(records.read(job.id)).state == "queued":
         time.sleep(0.005)
     return job
 
@@ -147,7 +147,7 @@ def _attend(start: Start) -> int:
     with suppress(ChildProcessError):
         os.waitpid(guard, 0)  # The guard ends the job's processes.
     tree.end_all(0)
-    job = recovery.settle(records.read(start.job.id))
+    job = crashes.settle(records.read(start.job.id))
     text.say(
         f"the keeper of job {text.job_label(job.id)} was killed, so the job was ended. "
         f"Its log is {job.log}."

@@ -10,8 +10,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from topology import driver
-from tpython.backends.local import run_loop
-from tpython.backends.local.run_loop import Ending
+from tpython.backends.local import run_and_retry
+from tpython.backends.local.run_and_retry import Ending
 from tpython.backends.local.start import Start, apply_submitter_limits, get_ready, start_line
 from tpython.base import locks, paths, runtime, text
 from tpython.base.errors import TpythonError, from_os
@@ -156,7 +156,7 @@ class Keeper:
         for note in filter(None, [*self.notes, *ready.notes]):
             self._say(note)
         self._say(start_line(start, ready, self.workspace), routine=True)
-        return run_loop.run(start, ready, self.code, self.supervisor, self.owned, self._listen)
+        return run_and_retry.run(start, ready, self.code, self.supervisor, self.owned, self._listen)
 
     def _listen(self) -> None:
         from tpython.process.attach import Listener

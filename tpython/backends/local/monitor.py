@@ -15,9 +15,9 @@ from topology import driver
 from tpython.base import units
 from tpython.base.errors import TpythonError
 from tpython.gpus import packing, peaks
+from tpython.gpus.claiming import Grant
 from tpython.gpus.claims import Booking
 from tpython.gpus.meter import Meter
-from tpython.gpus.reserve import Grant
 from tpython.gpus.shared_folder import Published
 from tpython.jobs import records, reservations
 from tpython.jobs.records import Job, Usage

@@ -12,7 +12,7 @@ from topology.machine import Machine
 from tpython.base import paths, text
 from tpython.base.errors import TpythonError
 from tpython.command import interpreter
-from tpython.gpus.reserve import Grant
+from tpython.gpus.claiming import Grant
 from tpython.jobs.records import Job
 from tpython.jobs.submissions import Submission
 from tpython.launch import code, placement

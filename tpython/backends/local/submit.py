@@ -12,7 +12,7 @@ from tpython.base import paths, text
 from tpython.base.errors import usage
 from tpython.gpus import cores
 from tpython.gpus.admission import GpuNeed, Verdict
-from tpython.gpus.reserve import GpuReserver, Grant, offer
+from tpython.gpus.claiming import GpuReserver, Grant, offer
 from tpython.gpus.shared_folder import SharedFolder
 from tpython.jobs import changes
 from tpython.launch import gpu_needs, placement, printed

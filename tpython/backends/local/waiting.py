@@ -12,9 +12,9 @@ from tpython.base import text, units
 from tpython.base.errors import TpythonError
 from tpython.gpus import admission
 from tpython.gpus.admission import GpuNeed
+from tpython.gpus.claiming import GpuReserver, Grant, Overview
 from tpython.gpus.claims import Claim
 from tpython.gpus.machine import look_again
-from tpython.gpus.reserve import GpuReserver, Grant, Overview
 from tpython.launch import gpu_needs
 from tpython.model import JobSpec
 

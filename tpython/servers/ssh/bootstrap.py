@@ -17,7 +17,8 @@ from tpython.servers.ssh import places
 # What the server prints before this line comes from its rc files.
 MARK = b"--tpython-answers--"
 # Find tpython and start it, or else report what the server has. The places to look in come on
-# stdin, so no text of the user's meets a shell. Last comes a login's PATH, as in login.py.
+# stdin, so no text of the user's meets a shell. Last comes a login's PATH, as in
+# login_environment.py.
 _START_TPYTHON = (
     'cd; found= last=; while read -r place && [ -n "$place" ]; do last=$place; '
     '[ -x "$found" ] || found=$(command -v "$place"); done; '

@@ -185,7 +185,7 @@ int64_t first_seen(const struct entry *source);
 void after_child(long pid);
 void after_children(bool all_have_ended);
 
-/* ---- fence.c ---- */
+/* ---- gpu_fence.c ---- */
 
 void raise_fence(void);
 const char *next_fenced_name(const char *previous, char *out);

@@ -17,7 +17,7 @@ from tpython.base import units
 from tpython.base.errors import CANNOT_START, NOT_EXECUTABLE, TpythonError
 from tpython.command import interpreter, ranks
 from tpython.gpus import meter, packing
-from tpython.gpus.reserve import GpuReserver
+from tpython.gpus.claiming import GpuReserver
 from tpython.jobs import cause, records, saved_code
 from tpython.jobs.lifecycle import OwnedJob
 from tpython.jobs.records import Job
@@ -58,7 +58,7 @@ def run(
     supervisor.on_tick.append(oom.tick)
     nodes = None
     if start.links:
-        from tpython.backends.local.nodes import Nodes
+        from tpython.backends.local.several_nodes import Nodes
 
         nodes = Nodes(start.links, supervisor, ready.plan.env[ranks.RANK_EXITS], say)
     interruptions = Interruptions(start, supervisor, owned)
