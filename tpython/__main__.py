@@ -8,6 +8,10 @@ import sys
 def main() -> None:
     gc.set_threshold(50_000)  # Imports make no garbage, so collecting during them is time lost.
     _shield_imports()
+    import signal
+
+    # An import can swallow a KeyboardInterrupt. The router lets it through once it has a handler.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     from tpython.base import environment
 
     environment.leave_job()
