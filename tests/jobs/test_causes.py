@@ -179,3 +179,9 @@ def test_the_last_lines_are_those_of_tail(tmp_path_factory, lengths, ended, coun
     (path := tmp_path_factory.getbasetemp() / "log").write_bytes(content)
     expected = b"".join(content.splitlines(keepends=True)[-count:] if count else [])
     assert content[log_reading.start_of_last_lines(str(path), count) :] == expected
+
+
+def test_a_sweeps_failure_is_shown_with_its_points_values(me):
+    me.write("t.py", "import sys; 1 / (int(sys.argv[2]) - 2)")
+    me.run("sweep", "t.py", "--set", "seed=1", "--set", "seed=2", "--wait", code=1)
+    assert "job 2 (seed=2)  ZeroDivisionError" in me.run("show", "t").stdout

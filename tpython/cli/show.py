@@ -61,7 +61,7 @@ def _print_sweep(name: str, parts: dict[Server, SweepSummary], *, as_json: bool)
     print(printable(f"sweep {name}: {states or 'no job is left'}"), flush=True)
     columns = (
         Column("FAILED", right=True),
-        Column("SUCH AS", least=12, wraps=True),
+        Column("FIRST OF THEM", least=12, wraps=True),
         Column("CAUSE", least=30, wraps=True),
     )
     points = {

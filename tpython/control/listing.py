@@ -93,7 +93,7 @@ class SweepSummary(NamedTuple):
 
     counts: dict[str, int]
     causes: list[tuple[str, list[int]]]
-    examples: dict[str, str]  # For each cause, the name of its first point.
+    examples: dict[str, str]  # For each cause, the values or the name of its first point.
 
 
 class Shown(NamedTuple):
@@ -143,7 +143,8 @@ def summary_of_sweep(jobs: Iterable[Job]) -> SweepSummary:
         for job in jobs:
             counts[job.state] += 1
             if cause.of(job):
-                names[job.id] = job.without_secrets().point
+                shown = job.without_secrets()
+                names[job.id] = " ".join(map("=".join, shown.values)) or shown.point
             yield job
 
     causes = cause.grouped(counted())
