@@ -92,6 +92,7 @@ def _looks_generated(value: str) -> bool:
     return not is_written or bool(re.fullmatch(r"[\da-fA-F-]{20,}", value))
 
 
+@lru_cache(maxsize=1024)
 def _is_named_secret(name: str, value: str) -> bool:
     """Any word of a VARIABLE counts. Of a flag or a key only the last does, as `--key_dim` and
     `--token_type` are common, and a rerun cannot take them from the shell.
@@ -140,6 +141,7 @@ def _spans(text: str, *, is_source: bool = False) -> Iterator[tuple[int, int]]:
                     yield found.span(how)
 
 
+@lru_cache(maxsize=1024)
 def is_secret(name: str, value: str) -> bool:
     """Whether the value of this variable, flag or key is a secret, or has one in it."""
     return _is_named_secret(name, value) or any(_spans(value))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 
 from tpython.base import secrets
 from tpython.model import Plan
@@ -15,6 +16,7 @@ WORKSPACE, LIBRARY = "/@tpython-workspace@", "/@tpython-library@"
 _PLACEHOLDER = "/@tpython-(workspace|library)@"
 
 
+@lru_cache(maxsize=1024)  # The scripts of a sweep's points have mostly the same words.
 def quote(word: str) -> str:
     """One line, whatever the word holds. zsh expands a bare leading `=`."""
     if re.fullmatch(r"[\w@%+:,./-][\w@%+=:,./-]*", word, re.ASCII) and ":=" not in word:

@@ -260,7 +260,10 @@ class Keeper:
     def _release(self, over: bool) -> None:
         locks.release(self.start.owner)
         with suppress(OSError):
-            changes.revive() if over else changes.announce([self.job.id])
+            if not over:
+                changes.announce([self.job.id])
+            elif not self.start.submission.sweep:  # A sweep's keeper does this when it leaves.
+                changes.revive()
 
     def _linger(self, in_use: int) -> None:
         """Log what the detached processes print, and keep their code until they have gone."""

@@ -117,6 +117,8 @@ def _work(first: Start, guard: Guard, line: socket.socket) -> None:
                 os.close(fd)
             changes.announce([start.job.id])
             return
+    with suppress(OSError):
+        changes.revive()
 
 
 def _next(first: Start, line: socket.socket, patience: float) -> Start | None:
