@@ -151,7 +151,7 @@ def test_a_failure_that_the_command_line_explains_gets_a_hint(me):
     assert "--queue went to the script" in me.run("strict.py", "--queue", code=2).stderr
     assert "went to the script" not in me.run("strict.py", "--other", code=2).stderr
     me.write("go.sh", "python probe.py --lr 1")
-    assert "tpython exec bash go.sh" in me.run("go.sh", code=1).stderr
+    assert "tpython exec bash go.sh" in me.refused("go.sh", code=2)
 
 
 def test_a_jobs_name_leads_to_its_number(me):

@@ -83,7 +83,7 @@ def test_jobs_finish_without_the_package_that_started_them(me, change):
     names = ("attended", "waiting", "running", "copied", "ranks", "swept")
     assert [me.read(f"{name}.out") for name in names] == ["old"] * 6
     if change is Installation.spoil:
-        assert me.spawn("bash", me.state / "jobs/5/run.sh").finish().stdout.count("new") == 2
+        assert me.spawn("bash", me.state / "jobs/5/run.sh").finish().stdout.count("old") == 2
 
 
 def test_another_builds_dispatcher_is_replaced_and_its_copy_goes_with_its_last_run(me):

@@ -63,7 +63,7 @@ def test_a_wrong_table_is_named(me, logins, content, words):
 
 @given(st.lists(st.dictionaries(st.text(), st.binary(max_size=50)), max_size=5), st.integers(1, 40))
 def test_messages_survive_any_cutting_of_the_stream(contents, step):
-    sent = [messages.Files(list(files), files) for files in contents]
+    sent = [messages.Files(dict.fromkeys(files, 0o644), files) for files in contents]
     stream = b"".join(map(wire.encode, sent))
     reader, received = wire.Reader(), []
     for at in range(0, len(stream), step):

@@ -336,7 +336,8 @@ def test_after_each_change_the_right_points_run_and_the_table_is_true(me, seed):
         elif change == "clean":
             me.run("clean", "--older_than", "0")
         chosen = [chance.choice(values)] if rows and chance.random() < 0.4 else values
-        me.write("model.py", f"CODE = {now['code']}")
+        # Within one second, Python tells a file from its cached form only by its size.
+        me.write("model.py", f"CODE = {now['code']}" + "\n" * now["code"])
         me.write("../run.yaml", str(now["config"]))
         folder = me.write(f"folder{now['folder']}/.keep").parent
         command = f"../train.py {now['command']} ../../run.yaml"

@@ -107,7 +107,7 @@ CASES = {
     ),
     "the machinery does not show in a shell": shell(
         'exec 2>&1; set -x; dirname "$(which python)"; export PYTHONPATH=$PWD; cd "$PYTHONPATH"\n'
-        ". ./in.sh; mkdir -p a/b && cd $_; pwd; false | true; echo ${PIPESTATUS[@]}",
+        ". ./in.sh; mkdir -p a/b && cd $_; pwd; set +x; false | true; echo ${PIPESTATUS[@]}",
         {"in.sh": "echo $0 $BASH_SOURCE $LINENO\n"},
     ),
     "grep, cp, tar and Python read one config": shell(

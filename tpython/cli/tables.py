@@ -126,5 +126,5 @@ def print_rows(columns: Sequence[Column], rows: Iterable[Sequence[str]]) -> bool
     sys.stdout.flush()
     filled = (at for at in range(len(columns)) if any(row[at] for row in first))
     if left_out := [names[at] for at in filled if at not in shown]:
-        say(f"no room for {', '.join(left_out)}. Add `| less -S` to see every column.")
+        say(f"no room for {', '.join(left_out)}.\nAdd `| less -S` to see every column.")
     return True

@@ -176,9 +176,6 @@ def too_few_gpus(request: Request, gpu_count: int, last_output: bytes) -> str:
 
 def hint(request: Request, exit_code: int, last_output: bytes, failure: Failure) -> str:
     """Which rank failed first, or what is wrong with the command line. It may be empty."""
-    script = request.target if request.kind == "script" else ""
-    if script.endswith(".sh") and b"SyntaxError" in last_output:
-        return f"Python ran {script}. For a shell, use: tpython exec bash {script}"
     if re.search("(?i)invalid device ordinal", failure.cause):
         return "the script asked for a GPU that the job does not have. --ngpus N gives it more."
     # The launcher's own report has buried it, and --quiet leaves out the closing line.

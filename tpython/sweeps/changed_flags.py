@@ -29,9 +29,11 @@ def apply(
             continue
         seen.add(kind)
         submission = submissions.of(job)
+        # A sweep that is sent always names a Python, though its user may not have.
+        python = submission.context.python or (new.request.python if "origin" in given else "")
         old = job.request._replace(
             notify=submission.context.notify,
-            python=submission.context.python,
+            python=python,
             env=_values(given, submission.context),
             name=job.request.name.replace(job.point, new.point),
             log_file=job.request.log_file.replace(job.point, new.point),
