@@ -100,6 +100,10 @@ def _make(copy: str) -> None:
                 shutil.copytree(source, f"{draft}/{spec.name}", copy_function=link_or_copy)
             elif spec.origin:
                 link_or_copy(spec.origin, f"{draft}/{os.path.basename(spec.origin)}")
+                if spec.cached:  # Compiling pynvml would add 17 MiB to the first keeper.
+                    compiled = paths.private(f"{draft}/__pycache__")
+                    target = f"{compiled}/{os.path.basename(spec.cached)}"
+                    files.attempt(link_or_copy, spec.cached, target)
         os.rename(draft, copy)
     except OSError:
         if not os.path.isdir(copy):  # Or another launch was quicker.
