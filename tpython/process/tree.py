@@ -159,6 +159,13 @@ def _is_apart(pid: int) -> bool:
     return _is_guard(words) or words[2:4] in (["_step", "dispatch"], ["_step", "notify"])
 
 
+def _wait_for_words(pid: int) -> None:
+    """A process has no command line for a moment as it starts a program, and as it exits."""
+    give_up = time.monotonic() + 0.1
+    while not words_of(pid) and stat(pid)[:1] in ([b"R"], [b"D"]) and time.monotonic() < give_up:
+        time.sleep(0.002)
+
+
 def reap() -> tuple[dict[int, int], bool]:
     """The exit codes of the children that have ended, and whether any child is left."""
     ended = {}
@@ -176,6 +183,7 @@ def family(spare: Iterable[int] = ()) -> dict[Process, int]:
 
     inside, spared, found = {os.getpid()}, set(spare), {}
     for process in psutil.Process().children(recursive=True):
+        _wait_for_words(process.pid)
         with suppress(psutil.Error), process.oneshot():
             if process.ppid() in inside and not (process.pid in spared or _is_apart(process.pid)):
                 inside.add(process.pid)
