@@ -65,6 +65,19 @@ def test_it_holds_on_amd(me, lab):
     ask(me, "1 2", name="HIP_VISIBLE_DEVICES")
 
 
+def test_the_order_that_gives_the_numbers_their_meaning_stays(me):
+    me.write("ask.py", ASK)
+    values = json.dumps(["FASTEST_FIRST", "PCI_BUS_ID", "", None])
+    job = me.run("--gpus", 4, "--", "ask.py", "CUDA_DEVICE_ORDER", values)
+    assert json.loads(job.stdout) == [["PCI_BUS_ID"]] * 4
+    assert job.stderr.count("tpython: CUDA_DEVICE_ORDER was set to FASTEST_FIRST") == 1
+
+
+def test_an_order_in_the_callers_shell_is_replaced(me):
+    me.env["CUDA_DEVICE_ORDER"] = "FASTEST_FIRST"
+    assert me.probe("--gpus", 4, "probe.py")["env"]["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"
+
+
 def test_a_uuid_names_only_the_jobs_own_gpu(me, lab):
     uuids = [(lab.sim / f"gpu/{gpu}/uuid").read_text().strip() for gpu in range(8)]
     line = "for gpu; do CUDA_VISIBLE_DEVICES=$gpu printenv CUDA_VISIBLE_DEVICES; done"

@@ -123,6 +123,10 @@ static void write_environment(char *const *env, enum stay stay, const char *pref
         text = write_fenced(text + strlen(text) + 1, prefix, name, env);
         out = put(first, out, text);
     }
+    if (passes_on(ORDER, stay) && holds_order()) {
+        order_within_fence(value_in(env, variable_names[ORDER]));
+        out = put(first, out, kept_variables[ORDER]);
+    }
     if (prefix && passes_on(ORDER, stay) && *job.values[ORDER]) {
         text += strlen(text) + 1;
         strcpy(stpcpy(text, prefix), kept_variables[ORDER]);

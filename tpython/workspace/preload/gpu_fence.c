@@ -116,13 +116,27 @@ const char *next_fenced_name(const char *previous, char *out) {
     return name;
 }
 
+/* In any other order, the job's numbers could name a colleague's GPUs. */
+bool holds_order(void) { return job.is_fenced && !strcmp(job.values[ORDER], "PCI_BUS_ID"); }
+
+const char *order_within_fence(const char *asked) {
+    const char *given = job.values[ORDER];
+    if (asked && strcmp(asked, given)) report(variable_names[ORDER], asked, given);
+    return given;
+}
+
+static bool is_order(const char *name) { return !strcmp(name, variable_names[ORDER]); }
+
 static bool is_fenced(const char *name) {
-    return job.is_fenced && name && is_among(name, job.values[FENCE]) && !job_is_over();
+    if (!job.is_fenced || !name) return false;
+    return (is_order(name) ? holds_order() : is_among(name, job.values[FENCE])) && !job_is_over();
 }
 
 static int set_within_fence(const char *name, const char *asked) {
     char buffer[strlen(job.values[GPUS]) + 1];
-    const char *given = within_fence(name, asked, buffer), *now = value_in(environ, name);
+    const char *now = value_in(environ, name);
+    const char *given =
+        is_order(name) ? order_within_fence(asked) : within_fence(name, asked, buffer);
     return now && !strcmp(now, given) ? 0 : set_variable(name, given);
 }
 

@@ -187,6 +187,8 @@ void after_children(bool all_have_ended);
 
 /* ---- gpu_fence.c ---- */
 
+bool holds_order(void);
+const char *order_within_fence(const char *asked);
 void raise_fence(void);
 const char *next_fenced_name(const char *previous, char *out);
 const char *within_fence(const char *name, const char *asked, char *out);
