@@ -93,6 +93,43 @@ def test_a_count_of_something_else_is_not_the_metric(line):
     assert read(f"FID 12.3\n{line}\n", "FID") == read(f"FID 12.3\n{line}\n", "max:FID") == UNCLEAR
 
 
+@pytest.mark.parametrize("line", ["Evaluating FID: 100%", "[3] validating with FID:  45%"])
+def test_what_may_be_progress_is_not_the_metric(line):
+    assert read(f"FID 12.3\n{line}\n", "FID") == read(f"FID 12.3\n{line}\n", "max:FID") == UNCLEAR
+
+
+@pytest.mark.parametrize(
+    ("train", "other"),
+    [
+        ("train acc {}", "val acc {}"),
+        ("Train: [3/9] loss: 2 acc: {}", "Test: loss: 3, acc: {}, lr: 1"),
+        ("| INFO | train | epoch 3 | acc {} |", "| INFO | valid | epoch 3 | acc {} |"),
+        ("Training {{'acc': {}}}", "Training paused. Evaluation {{'acc': {}}}"),
+    ],
+)
+@pytest.mark.parametrize("in_one_block", [True, False])
+def test_the_best_value_is_not_taken_across_splits(train, other, in_one_block):
+    blocks = [f"{other.format(0.7)}\n{other.format(0.6)}\n", f"{train.format(0.99)}\n"]
+    log = "".join(blocks)
+    with pytest.raises(metrics.UnclearError, match="and for train") as raised:
+        metrics.in_log(
+            map(str.encode, [log] if in_one_block else blocks), *metrics.parse(["max:acc"])
+        )
+    assert read(log, shlex.split(str(raised.value).rpartition("--metric")[2])[0]) == 0.7
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        "train loss 2\nval acc 0.7\ntest loss 3\nVal acc 0.6",
+        "train loss 2, val acc 0.7\nTraining is over. Validation acc 0.6",
+        "val acc 0.7\ntrain_acc 0.9\nsaved runs/test/1 with acc 0.6",
+    ],
+)
+def test_one_split_gives_its_best_value(log):
+    assert read(log, "max:acc") == 0.7
+
+
 # Written in the manner of each trainer, with made-up numbers. Model-labelled.
 TRAINERS = {
     "lightning": (

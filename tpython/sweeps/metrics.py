@@ -12,6 +12,7 @@ from typing import NamedTuple
 from tpython.base import files
 from tpython.base.errors import usage
 from tpython.command import shell
+from tpython.sweeps import log_splits
 
 _NUMBER = (
     r"[-+]?(?:[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?|(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
@@ -51,6 +52,8 @@ _NO_RESULT = (
     r"|(?i:.*\b(sav|comput|calculat|generat|sampl|extract|load)ing [^=:,]*: +\d+%( done)?$)"
     r"|(?i:(.*[^\w ] +)?(arg(s|v|uments)|options|command|overrid(es|ing)): +\S)"
 )
+# A line that may give the metric in percent, or say how far its evaluation has come.
+_SHARE_OR_RESULT = r"(?i).*\b(evaluat|validat|measur|estimat|scor)ing [^=:,]*: +\d+%$"
 # The line above one that quotes the source or the command.
 _QUOTES = r'.*  File "|.*:\d+: \w*Warning: |tpython: .* submitted '
 _SETTINGS = r"(?i)(?:namespace|args|arguments|config|configuration|cfg|h(?:yper)?param(?:eter)?s)"
@@ -142,27 +145,43 @@ def in_log(blocks: Iterable[bytes], metric: Metric) -> float | None:
     if not metric.best:
         return finite(next(_values(blocks, metric), None))
     sign = -1 if metric.best == "max" else 1
-    best = math.inf
+    best = _Lowest(math.inf, "")
+    splits: set[str] = set()
+    may_mix_splits = not (metric.pattern or log_splits.are_named_in(metric.name))
     for text in _texts(blocks, metric):
         best = _lowest(text, metric, sign, best)
-    return finite(sign * best)
+        if may_mix_splits and (splits or log_splits.are_named_in(best.lead)):
+            splits |= log_splits.of_metric(metric.name, text)
+    if len(splits) > 1:
+        raise UnclearError(log_splits.how_to_choose(splits, metric.key, metric.name))
+    return finite(sign * best.value)
 
 
-def _lowest(text: str, metric: Metric, sign: int, so_far: float) -> float:
+class _Lowest(NamedTuple):
+    value: float
+    lead: str  # What its line has before the metric's name.
+
+
+def _lowest(text: str, metric: Metric, sign: int, so_far: _Lowest) -> _Lowest:
     """Of the values times `sign`. Only a number that would be the lowest has its line looked at."""
     words = [] if metric.pattern else _mention(metric.name, _USUAL).findall(text)
     if words and all(words):  # A log may have millions, so the usual form has a quick way.
         word = min(words, key=float) if sign > 0 else max(words, key=float)
-        if sign * float(word) >= so_far:
+        if sign * float(word) >= so_far.value:
             return so_far
         found = _mention(metric.name).search(text, text.rfind("\n", 0, text.find(word)) + 1)
         if found and found["number"] == word and _value(word, found, metric) is not None:
-            return sign * float(word)
+            return _Lowest(sign * float(word), _lead(found))
     for word, found in _mentions(text, metric):
-        may_be_lowest = not word or sign * float(word.replace(",", "")) < so_far
-        if may_be_lowest and (value := _value(word, found, metric)) is not None:
-            so_far = min(so_far, sign * value)
+        may_be_lowest = not word or sign * float(word.replace(",", "")) < so_far.value
+        value = _value(word, found, metric) if may_be_lowest else None
+        if value is not None and sign * value < so_far.value:
+            so_far = _Lowest(sign * value, _lead(found))
     return so_far
+
+
+def _lead(found: re.Match[str]) -> str:
+    return found.string[found.string.rfind("\n", 0, found.start()) + 1 : found.start()]
 
 
 def curve_in_log(blocks: Iterable[bytes], metric: Metric) -> CurvePoints:
@@ -227,7 +246,8 @@ def _value(word: str, found: re.Match[str], metric: Metric) -> float | None:
     if not word and re.match(r"(None|null|N/A)\b", text[found.end() : found.end() + 5]):
         return math.nan
     others = list(_mention(metric.name).finditer(line))
-    if not word or any(other["number"] != word for other in others):
+    has_other_numbers = any(other["number"] != word for other in others)
+    if not word or has_other_numbers or re.match(_SHARE_OR_RESULT, line):
         raise UnclearError(_with_a_pattern(line, others, metric))
     return float(word.replace(",", ""))
 
